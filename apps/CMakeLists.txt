@@ -1,0 +1,5 @@
+add_executable(preheat_cli)
+preheat_add_folders(preheat_cli preheat)
+set_target_properties(preheat_cli PROPERTIES OUTPUT_NAME preheat)
+target_link_libraries(preheat_cli PRIVATE preheat CLI11::CLI11)
+add_dependencies(product preheat_cli)

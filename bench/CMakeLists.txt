@@ -1,0 +1,10 @@
+# Each .cpp file here is a program that a benchmark runs. They are built by ./dev bench alone.
+add_custom_target(benchmarks)
+file(GLOB programs CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS programs)
+  cmake_path(GET source STEM name)
+  add_executable(${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(${name} PRIVATE preheat)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  add_dependencies(benchmarks ${name})
+endforeach()

@@ -1,0 +1,30 @@
+# The core: everything that does not need LibTorch.
+add_library(preheat SHARED)
+preheat_add_folders(preheat
+  files
+  config
+  plan
+  report
+  process
+  cluster
+  device
+  device/mpi
+  health
+  rehearsal
+  run
+)
+target_include_directories(preheat PUBLIC ${PROJECT_SOURCE_DIR}/lib)
+target_link_libraries(preheat
+  PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt nlohmann_json::nlohmann_json
+  PRIVATE yaml-cpp::yaml-cpp ${CMAKE_DL_LIBS}
+)
+target_compile_definitions(preheat PRIVATE PREHEAT_VERSION="${PROJECT_VERSION}")
+target_precompile_headers(preheat PRIVATE
+  <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp> <chrono> <filesystem> <fstream> <mutex> <set> <thread>
+)
+add_dependencies(product preheat)
+add_subdirectory(cache)
+
+if(PREHEAT_TORCH)
+  add_subdirectory(stage)
+endif()

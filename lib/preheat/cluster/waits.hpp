@@ -1,0 +1,70 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <atomic>
+#include <chrono>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+
+#include "preheat/config/setting.hpp"
+
+namespace preheat {
+
+/// A point in time after which waiting is pointless.
+class Deadline {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  static Deadline after(Seconds time) {
+    return Deadline(Clock::now() + std::chrono::duration_cast<Clock::duration>(time));
+  }
+  bool passed() const { return Clock::now() >= time_; }
+  Seconds left() const { return time_ - Clock::now(); }
+
+ private:
+  explicit Deadline(Clock::time_point time) : time_(time) {}
+  Clock::time_point time_;
+};
+
+/// An MPI call failed, which in practice means that a peer or the way to it is gone.
+class MpiError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// The peers did not answer before the deadline. The operation is still pending, so its communicator is unusable.
+class WaitTimeout : public MpiError {
+ public:
+  using MpiError::MpiError;
+};
+
+/// Throws MpiError unless `code` is MPI_SUCCESS.
+void check_mpi(int code, std::string_view what);
+
+/// How a rank waits for its peers: by polling, with sleeps that grow as the wait does, until a deadline. One thread
+/// waits; any thread may ask whether it is waiting.
+class Waits {
+ public:
+  /// The deadline of every wait from now on. Returns the one before.
+  Deadline set_deadline(Deadline deadline) { return std::exchange(deadline_, deadline); }
+  Deadline deadline() const { return deadline_; }
+
+  /// Returns when all the requests are complete. Throws WaitTimeout, naming `what`, or MpiError.
+  void wait(std::span<MPI_Request> requests, std::string_view what);
+  void wait(MPI_Request& request, std::string_view what) { wait(std::span(&request, 1), what); }
+
+  /// Whether the rank is waiting for others rather than working.
+  bool waiting() const { return waiting_; }
+  /// How many waits have ended.
+  int64_t completed() const { return completed_; }
+
+ private:
+  Deadline deadline_ = Deadline::after(Seconds(600));
+  std::atomic<bool> waiting_ = false;
+  std::atomic<int64_t> completed_ = 0;
+};
+
+}  // namespace preheat

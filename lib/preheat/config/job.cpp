@@ -1,0 +1,35 @@
+#include "preheat/config/job.hpp"
+
+#include "preheat/config/encoding.hpp"
+
+namespace preheat {
+namespace {
+
+std::vector<std::filesystem::path> read_paths(const Setting* list) {
+  std::vector<std::filesystem::path> paths;
+  if (list == nullptr) return paths;
+  for (const Setting& item : list->items()) paths.push_back(item.file_path());
+  return paths;
+}
+
+}  // namespace
+
+JobConfig read_job(const Setting& section) {
+  section.allow_keys({"command", "steps", "writable", "overlay", "sandbox"});
+  JobConfig config;
+  if (const Setting* command = section.find("command")) {
+    if (command->kind == Setting::Kind::scalar && command->text().find(' ') != std::string::npos) {
+      command->fail("must be a list with one item for each argument, such as [python, train.py]");
+    }
+    for (const Setting& word : command->items()) config.command.push_back(word.text());
+  }
+  if (const Setting* steps = section.find("steps")) config.steps = steps->integer(0);
+  if (const Setting* sandbox = section.find("sandbox")) config.sandbox = sandbox->boolean();
+  config.writable = read_paths(section.find("writable"));
+  config.overlay = read_paths(section.find("overlay"));
+  return config;
+}
+
+PREHEAT_ENCODE(JobConfig, command, steps, writable, overlay, sandbox)
+
+}  // namespace preheat

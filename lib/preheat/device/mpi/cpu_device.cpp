@@ -1,0 +1,147 @@
+#include "preheat/device/mpi/cpu_device.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <vector>
+
+namespace preheat {
+namespace {
+
+MPI_Datatype mpi_type(Element element) {
+  switch (element) {
+    case Element::float32:
+      return MPI_FLOAT;
+    case Element::bfloat16:
+      return MPI_UINT16_T;
+    case Element::float64:
+      return MPI_DOUBLE;
+    case Element::int64:
+      return MPI_INT64_T;
+    case Element::byte:
+      return MPI_UINT8_T;
+  }
+  throw std::invalid_argument("unknown element type");
+}
+
+int mpi_count(size_t count) {
+  if (count > std::numeric_limits<int>::max()) throw std::length_error("MPI cannot move 2^31 elements in one call");
+  return static_cast<int>(count);
+}
+
+// MPI cannot reduce bfloat16, so such values are reduced as float32 and rounded once.
+std::vector<float> widened(DeviceSpan values) {
+  std::vector<float> wide(values.count);
+  std::ranges::transform(std::span(static_cast<const uint16_t*>(values.data), values.count), wide.begin(),
+                         [](uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); });
+  return wide;
+}
+
+void narrow_into(DeviceSpan values, const std::vector<float>& wide) {
+  std::ranges::transform(wide, static_cast<uint16_t*>(values.data), [](float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    constexpr uint32_t kQuietNan = 0x7fc0;
+    return static_cast<uint16_t>(std::isnan(value) ? kQuietNan : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+  });
+}
+
+DeviceSpan span_of(std::vector<float>& values) { return {values.data(), values.size(), Element::float32}; }
+
+/// Each call completes before it returns.
+class MpiCollectives : public Collectives {
+ public:
+  explicit MpiCollectives(Communicator group) : group_(std::move(group)) {}
+
+  int rank() const override { return group_.rank(); }
+  int size() const override { return group_.size(); }
+
+  void all_reduce(DeviceSpan values, Reduction reduction) override {
+    if (values.element == Element::bfloat16) {
+      std::vector<float> wide = widened(values);
+      all_reduce(span_of(wide), reduction);
+      narrow_into(values, wide);
+      return;
+    }
+    run("an all-reduce", MPI_Iallreduce, MPI_IN_PLACE, values.data, mpi_count(values.count), mpi_type(values.element),
+        mpi_op(reduction));
+  }
+
+  void broadcast(DeviceSpan values, int root) override {
+    run("a broadcast", MPI_Ibcast, values.data, mpi_count(values.count), mpi_type(values.element), root);
+  }
+
+  void all_gather(DeviceSpan part, DeviceSpan whole) override {
+    require_parts(whole, part.count);
+    const bool in_place = part.data == static_cast<std::byte*>(whole.data) + rank() * part.bytes();
+    run("an all-gather", MPI_Iallgather, in_place ? MPI_IN_PLACE : part.data, mpi_count(part.count),
+        mpi_type(part.element), whole.data, mpi_count(part.count), mpi_type(whole.element));
+  }
+
+  void reduce_scatter(DeviceSpan whole, DeviceSpan part) override {
+    require_parts(whole, part.count);
+    if (whole.element == Element::bfloat16) {
+      std::vector<float> wide_whole = widened(whole);
+      std::vector<float> wide_part(part.count);
+      reduce_scatter(span_of(wide_whole), span_of(wide_part));
+      narrow_into(part, wide_part);
+      return;
+    }
+    run("a reduce-scatter", MPI_Ireduce_scatter_block, whole.data, part.data, mpi_count(part.count),
+        mpi_type(part.element), MPI_SUM);
+  }
+
+  void all_to_all(DeviceSpan sent, DeviceSpan received) override {
+    const size_t count = sent.count / size();
+    require_parts(sent, count);
+    require_parts(received, count);
+    run("an all-to-all", MPI_Ialltoall, sent.data, mpi_count(count), mpi_type(sent.element), received.data,
+        mpi_count(count), mpi_type(received.element));
+  }
+
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+    std::vector<MPI_Request> requests;
+    const auto start = [&](auto call, const Transfer& transfer) {
+      check_mpi(call(transfer.span.data, mpi_count(transfer.span.count), mpi_type(transfer.span.element), transfer.peer,
+                     0, group_.native(), &requests.emplace_back()),
+                "a send or receive");
+    };
+    for (const Transfer& receive : receives) start(MPI_Irecv, receive);
+    for (const Transfer& send : sends) start(MPI_Isend, send);
+    group_.waits().wait(requests, "a send or receive");
+  }
+
+  void finish() override {}
+
+ private:
+  template <class Call, class... Arguments>
+  void run(std::string_view what, Call call, Arguments... arguments) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(call(arguments..., group_.native(), &request), what);
+    group_.waits().wait(request, what);
+  }
+
+  void require_parts(DeviceSpan whole, size_t part_count) const {
+    if (whole.count != part_count * size())
+      throw std::invalid_argument("a buffer must hold one equal part for each rank");
+  }
+
+  Communicator group_;
+};
+
+class CpuDevice : public Device {
+ public:
+  std::string name() const override { return "cpu"; }
+  std::unique_ptr<Collectives> connect(const Communicator& group) override {
+    return std::make_unique<MpiCollectives>(group);
+  }
+  std::shared_ptr<std::byte[]> allocate(size_t bytes) override { return std::make_unique<std::byte[]>(bytes); }
+  void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cpu_device() { return std::make_unique<CpuDevice>(); }
+
+}  // namespace preheat

@@ -1,0 +1,95 @@
+#include "preheat/files/files.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <system_error>
+
+namespace preheat {
+namespace {
+
+std::string read_rest(const Descriptor& file, size_t limit, const fs::path& path) {
+  std::string bytes;
+  std::array<char, 65536> buffer;
+  while (bytes.size() < limit) {
+    const ssize_t count = ::read(file.get(), buffer.data(), std::min(buffer.size(), limit - bytes.size()));
+    if (count == 0) break;
+    if (count > 0) {
+      bytes.append(buffer.data(), static_cast<size_t>(count));
+    } else if (errno != EINTR) {
+      throw_errno("read", path);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void Descriptor::close() {
+  if (fd_ >= 0) ::close(std::exchange(fd_, -1));
+}
+
+void throw_errno(std::string_view action, const fs::path& path) {
+  const int cause = errno;
+  throw std::system_error(cause, std::generic_category(), fmt::format("cannot {} {}", action, path.string()));
+}
+
+Descriptor open_file(const fs::path& path, int flags, unsigned mode) {
+  Descriptor file(::open(path.c_str(), flags | O_CLOEXEC, mode));
+  if (!file) throw_errno((flags & O_CREAT) != 0 ? "create" : "open", path);
+  return file;
+}
+
+void write_all(const Descriptor& file, std::string_view bytes, const fs::path& path) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(file.get(), bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(static_cast<size_t>(count));
+    } else if (errno != EINTR) {
+      throw_errno("write", path);
+    }
+  }
+}
+
+std::string read_file(const fs::path& path, size_t limit) { return read_rest(open_file(path, O_RDONLY), limit, path); }
+
+std::string read_last_lines(const fs::path& path, size_t lines) {
+  constexpr off_t kWindow = 16384;
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return {};
+  ::lseek(file.get(), std::max<off_t>(0, ::lseek(file.get(), 0, SEEK_END) - kWindow), SEEK_SET);
+  std::string text = read_rest(file, kWindow, path);
+  text.erase(text.find_last_not_of(" \r\n") + 1);
+  size_t start = text.size();
+  while (start > 0 && (text[start - 1] != '\n' || --lines > 0)) --start;
+  return text.substr(start);
+}
+
+void replace_file(const fs::path& path, std::string_view bytes, unsigned mode) {
+  const fs::path draft = path.parent_path() / fmt::format(".{}.tmp", unique_token());
+  const Descriptor file(::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+  if (!file) throw_errno("write", path);
+  try {
+    write_all(file, bytes, path);
+    if (::rename(draft.c_str(), path.c_str()) != 0) throw_errno("replace", path);
+  } catch (...) {
+    ::unlink(draft.c_str());
+    throw;
+  }
+}
+
+std::string unique_token() {
+  std::random_device source;
+  return fmt::format("{:08x}{:08x}", source(), source());
+}
+
+bool is_within(const fs::path& path, const fs::path& folder) {
+  const fs::path relative = path.lexically_normal().lexically_relative(folder.lexically_normal());
+  return !relative.empty() && *relative.begin() != "..";
+}
+
+}  // namespace preheat

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace preheat {
+
+/// The names of the files in a run folder.
+struct RunFolder {
+  std::filesystem::path root;
+
+  std::filesystem::path report() const { return root / "report.json"; }
+  std::filesystem::path env_script() const { return root / "env.sh"; }
+  std::filesystem::path ranks() const { return root / "ranks"; }
+  std::filesystem::path of_rank(int rank) const { return ranks() / std::to_string(rank); }
+  std::filesystem::path journal(int rank) const { return of_rank(rank) / "journal.jsonl"; }
+  std::filesystem::path timeline(int rank) const { return of_rank(rank) / "timeline.jsonl"; }
+  std::filesystem::path log(int rank, const std::string& pass) const { return of_rank(rank) / (pass + ".log"); }
+};
+
+}  // namespace preheat

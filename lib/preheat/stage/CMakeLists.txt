@@ -1,0 +1,1 @@
+# The library that links LibTorch: capture/ and stage/.
