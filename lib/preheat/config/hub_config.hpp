@@ -1,0 +1,43 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "preheat/config/setting.hpp"
+
+namespace preheat {
+
+/// A model's config.json, as published on the Hugging Face hub. Every error is a UsageError that blames the setting
+/// which named the file.
+class HubConfig {
+ public:
+  /// The spellings of one field, of which the first that has a value counts.
+  using Names = std::initializer_list<std::string_view>;
+
+  /// `source` is a file, a folder that holds config.json, or a hub id (with an optional @revision) that is in the
+  /// local Hugging Face cache. Nothing is downloaded.
+  explicit HubConfig(Setting source);
+
+  /// A field of the language model: that of `text_config`, or else that of the top level. A null counts as missing.
+  const nlohmann::json* find(Names names) const;
+  std::optional<int64_t> integer(Names names, int64_t min, int64_t max) const;
+  std::optional<double> positive_number(Names names) const;
+  std::optional<bool> boolean(Names names) const;
+  std::optional<std::string> text(Names names) const;
+
+  /// Throws "ORIGIN: KEY is SOURCE, `problem`".
+  [[noreturn]] void fail(std::string_view problem) const;
+
+ private:
+  [[noreturn]] void reject(Names names, std::string_view expected) const;
+
+  Setting source_;
+  nlohmann::json document_;
+};
+
+}  // namespace preheat
