@@ -1,0 +1,140 @@
+"""A real Slurm on a set of Hosts: the controller on head, and a node daemon on each of the others.
+
+with Hosts(3) as hosts, Slurm(hosts) as slurm:
+    job = slurm.submit(["--nodes=3", "job.sbatch"], folder)
+    assert slurm.wait(job) == "COMPLETED"
+"""
+
+import os
+import subprocess
+import time
+
+from support.hosts import HEAD, LOGIN_PATH, require
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={head}
+SlurmUser=root
+AuthType=auth/munge
+AuthInfo=socket={folder}/munge.socket,cred_expire=5
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+TmpFS={temp}
+MailProg=/bin/true
+# Control groups belong to the whole machine, so they are left alone.
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+# Each node claims more cores than the machine may have.
+SlurmdParameters=config_overrides
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+ReturnToService=2
+KillWait=5
+NodeName={nodes} CPUs=4 RealMemory=1000
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+ACTIVE_STATES = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING"}
+
+
+class Slurm:
+    """A context manager. The daemons write their logs into `folder`."""
+
+    def __init__(self, hosts):
+        self.hosts = hosts
+        self.folder = hosts.folder / "slurm"
+        self._daemons = {}
+
+    def __enter__(self):
+        require("slurmctld", "slurmd", "sbatch", "munged", "mungekey")
+        (self.folder / "state").mkdir(parents=True)
+        config = CONFIG.format(head=HEAD, folder=self.folder, temp=self.hosts.temp, nodes=",".join(self.hosts.names))
+        (self.folder / "slurm.conf").write_text(config)
+        try:
+            self._start_munge()
+            self._start("controller", HEAD, "slurmctld", "-D", "-i")
+            self.revive()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for daemon in self._daemons.values():
+            daemon.kill()
+            daemon.wait()
+
+    def command(self, argv, host=HEAD):
+        """The argv that runs a Slurm client, such as sbatch or srun."""
+        return self.hosts.command(host, ["env", f"SLURM_CONF={self.folder}/slurm.conf", *argv])
+
+    def run(self, *argv, folder=None):
+        """Runs a client that must succeed, and returns its output."""
+        done = subprocess.run(self.command(argv), cwd=folder, capture_output=True, text=True, timeout=120)
+        assert done.returncode == 0, f"{argv} failed: {done.stderr}"
+        return done.stdout.strip()
+
+    def submit(self, arguments, folder):
+        """Runs sbatch in `folder`, and returns the job's id. The job's output goes to slurm-ID.out there."""
+        return self.run("sbatch", "--parsable", *arguments, folder=folder)
+
+    def job(self, job):
+        """The fields that scontrol shows of a job."""
+        words = self.run("scontrol", "--oneliner", "show", "job", job).split()
+        return dict(word.split("=", 1) for word in words if "=" in word)
+
+    def wait(self, job, timeout=120):
+        """Waits for the job to end, and returns its state."""
+        _until(lambda: self.job(job)["JobState"] not in ACTIVE_STATES, timeout, f"job {job} to end")
+        return self.job(job)["JobState"]
+
+    def node_states(self):
+        """Each node's state, such as "idle" or "drained"."""
+        return dict(line.split() for line in self.run("sinfo", "--noheader", "--Node", "--format=%N %T").splitlines())
+
+    def revive(self):
+        """Ends every job, restarts the daemons of killed hosts, and waits until all nodes are idle."""
+        for host in self.hosts.names:
+            if host not in self._daemons or self._daemons[host].poll() is not None:
+                (self.folder / f"spool-{host}").mkdir(exist_ok=True)
+                self._start(host, host, "slurmd", "-D", "-N", host)
+        self.run("scancel", "--user=root")
+
+        def all_idle():
+            states = self.node_states()
+            for host, state in states.items():
+                if state.startswith(("drain", "down")):
+                    resume = self.command(["scontrol", "update", f"NodeName={host}", "State=RESUME"])
+                    subprocess.run(resume, capture_output=True, timeout=60)
+            return set(states.values()) == {"idle"}
+
+        _until(all_idle, 120, "the nodes to be idle")
+
+    def _start_munge(self):
+        self.hosts.run(HEAD, "mungekey", "--create", f"--keyfile={self.folder}/munge.key")
+        files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+        options = [f"--{option}={self.folder}/munge.{suffix}" for option, suffix in files.items()]
+        self._start("munge", HEAD, "munged", "--foreground", "--force", *options)
+        _until((self.folder / "munge.socket").exists, 30, "munged to start")
+
+    def _start(self, name, host, *argv):
+        with open(self.folder / f"{name}.log", "ab") as log:
+            self._daemons[name] = subprocess.Popen(
+                self.command(argv, host),
+                env={"PATH": LOGIN_PATH, "HOME": os.path.expanduser("~")},
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+
+def _until(condition, timeout, what):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.2)
