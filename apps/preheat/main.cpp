@@ -1,9 +1,39 @@
-#include <CLI/CLI.hpp>
+#include <fmt/format.h>
 
+#include "commands.hpp"
 #include "preheat/files/installation.hpp"
+#include "preheat/report/report.hpp"
+#include "run_command.hpp"
 
 int main(int argc, char** argv) {
-  CLI::App app("Checks a cluster and compiles a PyTorch job's graphs before the job starts.", "preheat");
-  app.set_version_flag("--version", std::string(preheat::version()));
-  CLI11_PARSE(app, argc, argv);
+  using namespace preheat;
+  // What follows "--" is the user's command, which the parser must not touch.
+  char** const end = argv + argc;
+  char** const divider = std::find(argv + 1, end, std::string_view("--"));
+  const std::vector<std::string> command(divider == end ? end : divider + 1, end);
+
+  CLI::App app("Checks a cluster and compiles a PyTorch job's graphs, all stages at once, before the job starts.",
+               "preheat");
+  app.set_version_flag("--version", fmt::format("preheat {}", version()));
+  app.require_subcommand(1);
+  int exit_code = kExitPassed;
+  RunCommands runs(app);
+  add_plan_command(app, exit_code);
+  add_report_command(app, exit_code);
+
+  try {
+    std::string mistake;
+    try {
+      app.parse(static_cast<int>(divider - argv), argv);
+      if (divider != end && command.empty()) mistake = "no command follows --";
+    } catch (const CLI::ParseError& error) {
+      if (error.get_exit_code() == 0) return app.exit(error);
+      mistake = fmt::format("{}; see preheat --help", error.what());
+      if (!runs.chosen()) throw UsageError(mistake);
+    }
+    return runs.chosen() ? runs.execute(command, mistake) : exit_code;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "preheat: error: {}\n", error.what());
+    return dynamic_cast<const UsageError*>(&error) != nullptr ? kExitUsage : kExitFailed;
+  }
 }

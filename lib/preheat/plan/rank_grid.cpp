@@ -32,6 +32,11 @@ int data_parallel_size(const ParallelConfig& config, int world) {
 
 }  // namespace
 
+int smallest_world(const ParallelConfig& parallel) {
+  const double ranks = 1.0 * parallel.pp * parallel.tp * parallel.cp * parallel.dp.value_or(1);
+  return static_cast<int>(std::min(ranks, 0x1p20));
+}
+
 RankGrid::RankGrid(const ParallelConfig& config, int world)
     : world_(world),
       virtual_stages_(config.virtual_stages),

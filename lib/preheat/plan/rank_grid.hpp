@@ -15,6 +15,9 @@ struct LayerRange {
   bool operator==(const LayerRange&) const = default;
 };
 
+/// The fewest ranks that the config fits.
+int smallest_world(const ParallelConfig& parallel);
+
 /// Places the ranks of a world on the four axes, and the stages of a pipeline on the ranks.
 class RankGrid {
  public:

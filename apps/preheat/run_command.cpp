@@ -1,0 +1,55 @@
+#include "run_command.hpp"
+
+#include "preheat/run/run.hpp"
+
+namespace preheat {
+
+using Mode = RunRequest::Mode;
+
+RunCommands::RunCommands(CLI::App& app) {
+  add(app, Mode::run, "run", "Check the cluster, and compile all that the job will compile")
+      ->usage("mpirun -n N preheat run [CONFIG] [OPTIONS] [-- COMMAND...]")
+      ->footer("Example:\n  mpirun -n 8 preheat run job.yaml --out run -- python train.py --pp 4 --tp 2");
+  add(app, Mode::verify, "verify", "Fail if the job would compile anything; keep nothing")
+      ->usage("mpirun -n N preheat verify [CONFIG] [OPTIONS] -- COMMAND...")
+      ->footer("Example:\n  mpirun -n 8 preheat verify job.yaml -- python train.py --pp 4 --tp 2");
+  add(app, Mode::check, "check", "Smoke-test the cluster, on a built-in model by default")
+      ->usage("mpirun -n N preheat check [CONFIG] [OPTIONS]")
+      ->footer("Example:\n  srun --mpi=pmix preheat check --set parallel.tp=8");
+}
+
+CLI::App* RunCommands::add(CLI::App& app, Mode mode, const std::string& name, const std::string& description) {
+  CLI::App* command = commands_[mode] = app.add_subcommand(name, description);
+  command->add_option("CONFIG", request_.config_file, "A YAML or JSON config");
+  // Taken as soon as it is seen, so that a later mistake still outdates the verdict in that folder.
+  command->add_option("--out", request_.out, "The run folder, which may be used again")
+      ->type_name("DIR")
+      ->capture_default_str()
+      ->trigger_on_parse();
+  command->add_option("--set", request_.overrides, "Override the config")
+      ->type_name("KEY.PATH=VALUE")
+      ->allow_extra_args(false);
+  command->add_option("--phases", request_.phases, "Run only these phases, and setup")
+      ->type_name("A,B")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  return command;
+}
+
+bool RunCommands::chosen() const {
+  return std::ranges::any_of(commands_, [](const auto& entry) { return entry.second->count() > 0; });
+}
+
+int RunCommands::execute(std::vector<std::string> command, std::string mistake) {
+  for (const auto& [mode, subcommand] : commands_) {
+    if (subcommand->count() > 0) request_.mode = mode;
+  }
+  request_.command = std::move(command);
+  request_.mistake = std::move(mistake);
+  if (request_.mode == Mode::check && !request_.command.empty()) {
+    request_.mistake = "check takes no command; to rehearse one, use preheat run";
+  }
+  return run(request_);
+}
+
+}  // namespace preheat

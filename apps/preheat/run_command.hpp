@@ -1,0 +1,28 @@
+#pragma once
+
+#include <CLI/CLI.hpp>
+
+#include <map>
+
+#include "preheat/run/request.hpp"
+
+namespace preheat {
+
+/// The subcommands that a launcher starts: run, verify and check.
+class RunCommands {
+ public:
+  explicit RunCommands(CLI::App& app);
+
+  /// Whether the command line, even a faulty one, named one of them.
+  bool chosen() const;
+  /// `command` is what followed "--". `mistake` is the parser's complaint, if it had one.
+  int execute(std::vector<std::string> command, std::string mistake);
+
+ private:
+  CLI::App* add(CLI::App& app, RunRequest::Mode mode, const std::string& name, const std::string& description);
+
+  RunRequest request_;
+  std::map<RunRequest::Mode, CLI::App*> commands_;
+};
+
+}  // namespace preheat

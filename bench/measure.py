@@ -1,0 +1,58 @@
+"""What the benchmarks share: timing side by side, and a report of ratios against their targets."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+SOURCE = Path(__file__).resolve().parents[1]
+
+
+class Report:
+    """Prints each figure as it is measured, and remembers the targets that were missed."""
+
+    def __init__(self) -> None:
+        self.missed: list[str] = []
+
+    def figure(self, name: str, value: float, unit: str = "") -> None:
+        print(f"  {name:<72} {value:10.3f} {unit}".rstrip(), flush=True)
+
+    def at_most(self, name: str, value: float, target: float, unit: str = "") -> None:
+        self._judge(name, value, unit, f"at most {target:g}", value <= target)
+
+    def at_least(self, name: str, value: float, target: float, unit: str = "") -> None:
+        self._judge(name, value, unit, f"at least {target:g}", value >= target)
+
+    def skip(self, name: str, reason: str) -> None:
+        print(f"  {name:<72}    skipped: {reason}", flush=True)
+
+    def _judge(self, name: str, value: float, unit: str, target: str, met: bool) -> None:
+        self.figure(name, value, f"{unit} (target: {target}; {'met' if met else 'MISSED'})".strip())
+        if not met:
+            self.missed.append(name)
+
+
+def run_checked(argv: Sequence[object], **options: Any) -> str:
+    """The command's output. A failure raises, so that a broken run is never timed as a quick one."""
+    words = [str(word) for word in argv]
+    done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False, **options)
+    if done.returncode != 0:
+        raise RuntimeError(f"{words} ended with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def seconds(argv: Sequence[object], **options: Any) -> float:
+    start = time.perf_counter()
+    run_checked(argv, **options)
+    return time.perf_counter() - start
+
+
+def interleaved(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each case. They take turns, so that a change in the machine's load falls on all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(rounds):
+        for name, case in cases.items():
+            samples[name].append(case())
+    return {name: statistics.median(values) for name, values in samples.items()}

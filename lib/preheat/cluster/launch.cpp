@@ -1,0 +1,67 @@
+#include "preheat/cluster/launch.hpp"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <charconv>
+
+#include "preheat/config/error.hpp"
+#include "preheat/files/files.hpp"
+
+namespace preheat {
+namespace {
+
+int number(const Environment& variables, const std::string& name, int otherwise) {
+  const std::string text = value_of(variables, name);
+  std::from_chars(text.data(), text.data() + text.size(), otherwise);
+  return otherwise;
+}
+
+}  // namespace
+
+Launch read_launch(const Environment& variables) {
+  if (variables.contains("OMPI_COMM_WORLD_SIZE")) {
+    return {.launcher = Launch::Launcher::mpirun,
+            .rank = number(variables, "OMPI_COMM_WORLD_RANK", 0),
+            .world = number(variables, "OMPI_COMM_WORLD_SIZE", 1),
+            .run = value_of(variables, "PMIX_NAMESPACE", "mpirun")};
+  }
+  if (number(variables, "SLURM_STEP_NUM_TASKS", 1) > 1) {
+    return {.launcher = Launch::Launcher::srun,
+            .rank = number(variables, "SLURM_PROCID", 0),
+            .world = number(variables, "SLURM_STEP_NUM_TASKS", 1),
+            .run = fmt::format("slurm-{}.{}.{}", value_of(variables, "SLURM_JOB_ID"),
+                               value_of(variables, "SLURM_RESTART_COUNT", "0"), value_of(variables, "SLURM_STEP_ID")),
+            .connected = variables.contains("PMIX_RANK") || variables.contains("PMI_RANK")};
+  }
+  return {.run = unique_token()};
+}
+
+void refuse_singletons(const Launch& launch, int mpi_world) {
+  if (launch.connected && (mpi_world == 0 || mpi_world == launch.world)) return;
+  throw UsageError(fmt::format("the launcher started {} tasks, but MPI would run each alone; {}", launch.world,
+                               launch.launcher == Launch::Launcher::srun
+                                   ? "add --mpi=pmix to srun"
+                                   : "use the mpirun of the Open MPI that Preheat was built with"));
+}
+
+void check_placement(const Cluster& cluster, const Environment& /*own_variables*/) {
+  for (int rank = 1; rank < cluster.world().size(); ++rank) {
+    if (cluster.node_index(rank) >= cluster.node_index(rank - 1)) continue;
+    throw UsageError(
+        fmt::format("rank {} is on {}, apart from that node's other ranks, but torchrun gives each node "
+                    "consecutive ranks; use mpirun --map-by slot, or srun --distribution=block",
+                    rank, cluster.hosts()[rank]));
+  }
+}
+
+bool output_is_terminal(const Launch& launch) {
+  if (::isatty(STDOUT_FILENO) == 0 || value_of(current_environment(), "TERM") == "dumb") return false;
+  if (launch.launcher != Launch::Launcher::mpirun) return true;
+  std::error_code error;
+  const std::string target = fs::read_symlink(fmt::format("/proc/{}/fd/1", ::getppid()), error);
+  const bool passed_on = target == fs::read_symlink("/proc/self/fd/1", error);  // the parent is only a wrapper
+  return !passed_on && (target.starts_with("/dev/pts/") || target.starts_with("/dev/tty"));
+}
+
+}  // namespace preheat

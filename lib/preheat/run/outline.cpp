@@ -1,0 +1,72 @@
+#include "preheat/run/outline.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
+#include "preheat/report/folding.hpp"
+#include "preheat/report/names.hpp"
+
+namespace preheat {
+namespace {
+
+constexpr int kMostRanksShown = 32;
+constexpr size_t kMostGroupsShown = 8;
+
+std::vector<std::string_view> names(const std::set<Phase>& phases) {
+  std::vector<std::string_view> list;
+  for (const Phase phase : phases) list.push_back(name(phase));
+  return list;
+}
+
+std::string rank_table(const RankGrid& grid) {
+  std::vector<std::vector<std::string>> rows = {{"rank", "pp", "tp", "cp", "dp", "stages"}};
+  for (int rank = 0; rank < std::min(grid.world(), kMostRanksShown); ++rank) {
+    auto& row = rows.emplace_back(1, std::to_string(rank));
+    for (const Axis axis : {Axis::pp, Axis::tp, Axis::cp, Axis::dp}) {
+      row.push_back(std::to_string(grid.coordinate(rank, axis)));
+    }
+    row.push_back(fold_numbers(grid.stages(rank)));
+  }
+  const int hidden = grid.world() - kMostRanksShown;
+  return render_table(rows) + (hidden > 0 ? fmt::format("... and {} more with --json\n", hidden) : "");
+}
+
+std::string group_lines(const RankGrid& grid) {
+  std::string text;
+  for (const Axis axis : kAxes) {
+    if (grid.size(axis) == 1) continue;
+    const auto groups = grid.groups(axis);
+    text += fmt::format("{} groups:", name(axis));
+    for (size_t i = 0; i < std::min(groups.size(), kMostGroupsShown); ++i) text += " [" + fold_numbers(groups[i]) + "]";
+    text += groups.size() > kMostGroupsShown ? fmt::format(" ... ({})\n", groups.size()) : "\n";
+  }
+  return text;
+}
+
+}  // namespace
+
+Outline::Outline(const RunRequest& request, int world)
+    : config_(resolve_config(request, world)),
+      grid_(config_.parallel, world > 0 ? world : smallest_world(config_.parallel)),
+      phases_(chosen_phases(request, config_)) {}
+
+std::string Outline::text() const {
+  return fmt::format("{}: pp {} x tp {} x cp {} x dp {}, {}\nphases: {}\n\n{}\n{}", counted(grid_.world(), "rank"),
+                     grid_.size(Axis::pp), grid_.size(Axis::tp), grid_.size(Axis::cp), grid_.size(Axis::dp),
+                     counted(grid_.stage_count(), "stage"), fmt::join(names(phases_), ", "), rank_table(grid_),
+                     group_lines(grid_));
+}
+
+std::string Outline::json() const {
+  nlohmann::json plan = {{"world", grid_.world()}, {"phases", names(phases_)}};
+  for (const Axis axis : kAxes) plan["groups"][name(axis)] = grid_.groups(axis);
+  for (int rank = 0; rank < grid_.world(); ++rank) {
+    nlohmann::json entry = {{"rank", rank}, {"stages", grid_.stages(rank)}};
+    for (const Axis axis : kAxes) entry[name(axis)] = grid_.coordinate(rank, axis);
+    plan["ranks"].push_back(std::move(entry));
+  }
+  return dump_json(plan) + '\n';
+}
+
+}  // namespace preheat
