@@ -1,0 +1,112 @@
+#include "preheat/health/nvml.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <array>
+#include <stdexcept>
+
+namespace preheat {
+namespace {
+
+// From nvml.h, which a machine without the CUDA toolkit lacks.
+constexpr int kSuccess = 0;
+constexpr int kNotSupported = 3;
+constexpr int kNoPermission = 4;
+constexpr int kDriverNotLoaded = 9;
+constexpr int kFunctionNotFound = 13;
+constexpr int kUncorrected = 1;
+constexpr int kVolatile = 0;
+constexpr unsigned kUuidBytes = 96;
+
+class Nvml {
+ public:
+  // Never closed: the library starts threads of its own.
+  Nvml() : library_(::dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL)) {}
+
+  bool present() const { return library_ != nullptr; }
+
+  template <class... Arguments>
+  int call(const char* function, Arguments... arguments) const {
+    auto* address = reinterpret_cast<int (*)(Arguments...)>(::dlsym(library_, function));
+    return address != nullptr ? address(arguments...) : kFunctionNotFound;
+  }
+
+  void check(int code, const char* function) const {
+    if (code == kSuccess) return;
+    auto* describe = reinterpret_cast<const char* (*)(int)>(::dlsym(library_, "nvmlErrorString"));
+    throw std::runtime_error(
+        fmt::format("{} failed: {}", function, describe != nullptr ? describe(code) : std::to_string(code)));
+  }
+
+  template <class... Arguments>
+  void require(const char* function, Arguments... arguments) const {
+    check(call(function, arguments...), function);
+  }
+
+  /// Returns false if this GPU, driver or user cannot answer such a question.
+  template <class... Arguments>
+  bool ask(const char* function, Arguments... arguments) const {
+    const int code = call(function, arguments...);
+    if (code == kNotSupported || code == kNoPermission || code == kFunctionNotFound) return false;
+    check(code, function);
+    return true;
+  }
+
+ private:
+  void* library_;
+};
+
+void describe(const Nvml& nvml, void* handle, Gpu& gpu) {
+  std::array<char, kUuidBytes> uuid{};
+  nvml.require("nvmlDeviceGetUUID", handle, uuid.data(), kUuidBytes);
+  gpu.uuid = uuid.data();
+
+  int ecc_now = 0;
+  int ecc_after_reboot = 0;
+  gpu.ecc_off = nvml.ask("nvmlDeviceGetEccMode", handle, &ecc_now, &ecc_after_reboot) && ecc_now == 0;
+  if (unsigned long long errors = 0;
+      nvml.ask("nvmlDeviceGetTotalEccErrors", handle, kUncorrected, kVolatile, &errors)) {
+    gpu.uncorrected_errors = errors;
+  }
+
+  // Ampere and later remap rows; earlier GPUs retire pages.
+  unsigned corrected = 0;
+  unsigned uncorrected = 0;
+  unsigned pending = 0;
+  unsigned failed = 0;
+  if (!nvml.ask("nvmlDeviceGetRemappedRows", handle, &corrected, &uncorrected, &pending, &failed)) {
+    nvml.ask("nvmlDeviceGetRetiredPagesPendingStatus", handle, &pending);
+  }
+  gpu.repair_pending = pending != 0;
+  gpu.repair_failed = failed != 0;
+}
+
+}  // namespace
+
+std::vector<Gpu> query_gpus() {
+  const Nvml nvml;
+  if (!nvml.present()) return {};
+  const int started = nvml.call("nvmlInit_v2");
+  if (started == kDriverNotLoaded) return {};
+  nvml.check(started, "nvmlInit_v2");
+
+  unsigned count = 0;
+  nvml.require("nvmlDeviceGetCount_v2", &count);
+  std::vector<Gpu> gpus;
+  for (unsigned index = 0; index < count; ++index) {
+    Gpu gpu{.index = index};
+    try {
+      void* handle = nullptr;
+      if (!nvml.ask("nvmlDeviceGetHandleByIndex_v2", index, &handle)) continue;  // it belongs to another job
+      describe(nvml, handle, gpu);
+    } catch (const std::runtime_error& error) {
+      gpu.error = error.what();
+    }
+    gpus.push_back(std::move(gpu));
+  }
+  nvml.call("nvmlShutdown");
+  return gpus;
+}
+
+}  // namespace preheat
