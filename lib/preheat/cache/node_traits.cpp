@@ -15,6 +15,7 @@
 #include <csignal>
 #include <set>
 #include <sstream>
+#include <vector>
 
 #include "preheat/cache/digest.hpp"
 #include "preheat/files/files.hpp"
