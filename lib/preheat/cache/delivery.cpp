@@ -76,8 +76,7 @@ struct Shipment {
   uint64_t bytes = 0;
 };
 
-void ship(const Shipment& shipment, int rank, Relay& relay, const OfferReader& read, EntrySink& sink,
-          FirstError& error) {
+void ship(const Shipment& shipment, int rank, Relay& relay, const Outlet& outlet, EntrySink& sink) {
   const bool receives = std::ranges::binary_search(shipment.receivers, rank);
   if (shipment.offers.empty() || (!receives && rank != shipment.sender)) return;
   std::vector<int> route = shipment.receivers;
@@ -89,7 +88,7 @@ void ship(const Shipment& shipment, int rank, Relay& relay, const OfferReader& r
     if (route.size() > 1) fork.sinks.push_back(&wire);
     if (receives) fork.sinks.push_back(&sink);
     for (const size_t offer : shipment.offers) {
-      error.attempt([&] { read(offer, fork); });
+      outlet.error.attempt([&] { outlet.read(offer, fork); });
       if (fork.open) fork.end(false);
     }
   };
@@ -99,12 +98,10 @@ void ship(const Shipment& shipment, int rank, Relay& relay, const OfferReader& r
 }  // namespace
 
 void deliver(const Communicator& group, const std::vector<Offer>& offers, const std::vector<bool>& wanted,
-             const OfferReader& read, EntrySink& sink, FirstError& error) {
+             const Outlet& outlet, const Inlet& inlet) {
   const Demand demand(group, wanted);
   Relay relay(group);
-  // A rank whose own disk is full must go on sending, or its peers would lack entries through no fault of theirs.
-  FirstError read_error;
-  GuardedSink guarded(sink, error);
+  GuardedSink guarded(inlet.sink, inlet.error);
 
   // Every rank takes its shipments in one order, so none waits for a rank that waits for it.
   Shipment shipment;
@@ -112,14 +109,13 @@ void deliver(const Communicator& group, const std::vector<Offer>& offers, const 
     std::vector<int> receivers = demand.ranks_for(index);
     if (receivers.empty()) continue;
     if (offers[index].sender != shipment.sender || receivers != shipment.receivers) {
-      ship(shipment, group.rank(), relay, read, guarded, read_error);
+      ship(shipment, group.rank(), relay, outlet, guarded);
       shipment = {.sender = offers[index].sender, .receivers = std::move(receivers)};
     }
     shipment.offers.push_back(index);
     shipment.bytes += offers[index].size;
   }
-  ship(shipment, group.rank(), relay, read, guarded, read_error);
-  if (!error.failed()) error = read_error;
+  ship(shipment, group.rank(), relay, outlet, guarded);
 }
 
 }  // namespace preheat

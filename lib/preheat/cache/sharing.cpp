@@ -21,7 +21,10 @@ bool share_once(const Communicator& group, const LocalCache& cache, Scrutiny scr
   Installer installer(cache);
   bool sent_all = true;
   const auto read = [&](size_t index, EntrySink& sink) { sent_all = census.send(index, sink) && sent_all; };
-  deliver(group, census.offers(), wanted, read, installer, error);
+  // A node whose disk is full goes on sending, or its peers would lack entries through no fault of theirs.
+  FirstError read_error;
+  deliver(group, census.offers(), wanted, {read, read_error}, {installer, error});
+  if (!error.failed()) error = read_error;
   error.attempt([&] {
     for (const Entry& entry : installer.commit(survey)) {
       receipt.entries += 1;
