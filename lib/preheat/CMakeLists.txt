@@ -25,6 +25,16 @@ target_precompile_headers(preheat PRIVATE
 add_dependencies(product preheat)
 add_subdirectory(cache)
 
+# The agent, which runs inside the user's Python.
+file(GLOB_RECURSE agent_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rehearsal rehearsal/agent/*.py)
+foreach(file IN LISTS agent_files)
+  configure_file(rehearsal/${file} ${PROJECT_BINARY_DIR}/share/preheat/${file} COPYONLY)
+endforeach()
+
+# Where to look for bubblewrap when the job's PATH has none.
+find_program(PREHEAT_BWRAP bwrap)
+set_property(SOURCE process/sandbox.cpp PROPERTY COMPILE_DEFINITIONS PREHEAT_BWRAP="${PREHEAT_BWRAP}")
+
 if(PREHEAT_TORCH)
   add_subdirectory(stage)
 endif()

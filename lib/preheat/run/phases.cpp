@@ -1,11 +1,87 @@
 #include "preheat/run/phases.hpp"
 
-namespace preheat {
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
-void Phases::run(Phase phase) {
-  if (phase != Phase::setup) context_.journal.skip(std::string(name(phase)), "not in this build");
+#include "preheat/files/installation.hpp"
+#include "preheat/health/health.hpp"
+#include "preheat/rehearsal/command.hpp"
+#include "preheat/rehearsal/job_environment.hpp"
+#include "preheat/rehearsal/rehearsal.hpp"
+
+namespace preheat {
+namespace {
+
+/// Removes what an earlier run left in the rank's folder, which would pass for this run's.
+void remove_old_logs(const RunFolder& folder, int rank) {
+  std::error_code error;
+  fs::remove(folder.timeline(rank), error);
+  for (const Pass* pass : Rehearsal::passes()) fs::remove(folder.log(rank, pass->name), error);
 }
 
-void Phases::close() {}
+}  // namespace
+
+Phases::Phases(const RunRequest& request, const PhaseContext& context, RunFolder folder)
+    : request_(request), context_(context), folder_(std::move(folder)), cache_(context.config.cache) {}
+
+void Phases::run(Phase phase) {
+  if (phase == Phase::setup) finish_setup();
+  if (phase == Phase::health) check_health(context_);
+  if (phase == Phase::compile) compile();
+  if (phase == Phase::stage || phase == Phase::capture) {
+    if (TorchPhases* torch = torch_phases()) phase == Phase::stage ? torch->stage(context_) : torch->capture(context_);
+  }
+}
+
+const Fingerprint& Phases::fingerprint() {
+  if (!fingerprint_) {
+    const bool needed = context_.cluster.leads_node();
+    fingerprint_ = needed ? take_fingerprint(context_.config.job.command, context_.site) : Fingerprint();
+    if (needed) context_.journal.state_of_rank("fingerprint", fingerprint_->fields);
+  }
+  return *fingerprint_;
+}
+
+void Phases::finish_setup() {
+  const Cluster& cluster = context_.cluster;
+  Journal& journal = context_.journal;
+  remove_old_logs(folder_, cluster.rank());
+  shared_ = shared_variables(cluster, context_.site, cache_);
+  if (cluster.rank() == 0) {
+    replace_file(folder_.env_script(), render_env_script(shared_));
+    journal.state("compile.rehearsed", false);
+    journal.count("compile.graphs_compiled", 0);
+    journal.count("compile.kernels_built", 0);
+  }
+  if (context_.config.job.command.empty()) return;
+
+  // What no node can start is a mistake in the command. What only some cannot is those nodes' fault.
+  const std::string obstacle = obstacle_to(context_.config.job.command, context_.site);
+  const bool everywhere = cluster.world().all(!obstacle.empty());
+  if (!obstacle.empty()) journal.fail("command", obstacle, everywhere ? Fault::usage : Fault::own);
+}
+
+void Phases::compile() {
+  if (context_.cluster.leads_node()) cache_.prepare();
+  Rehearsal rehearsal(context_, folder_, cache_, fingerprint(), shared_);
+  request_.mode == RunRequest::Mode::verify ? rehearsal.verify() : rehearsal.warm();
+}
+
+TorchPhases* Phases::torch_phases() {
+  if (torch_) return torch_.get();
+  const Communicator& world = context_.cluster.world();
+  const fs::path library = installed_path("lib/libpreheat_torch.so");
+  if (world.all(!fs::exists(library))) {
+    context_.journal.skip("LibTorch", "this Preheat was built without LibTorch");
+    return nullptr;
+  }
+  context_.journal.progress("loading LibTorch");
+  void* handle = ::dlopen(library.c_str(), RTLD_LAZY | RTLD_GLOBAL);
+  void* factory = handle != nullptr ? ::dlsym(handle, "preheat_new_torch_phases") : nullptr;
+  if (factory == nullptr) context_.journal.fail("LibTorch", fmt::format("cannot be loaded: {}", ::dlerror()));
+  if (world.all(factory != nullptr)) torch_.reset(reinterpret_cast<decltype(&preheat_new_torch_phases)>(factory)());
+  return torch_.get();
+}
 
 }  // namespace preheat

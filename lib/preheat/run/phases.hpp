@@ -1,26 +1,39 @@
 #pragma once
 
+#include <memory>
+#include <optional>
+
+#include "preheat/cache/fingerprint.hpp"
+#include "preheat/cache/local_cache.hpp"
 #include "preheat/device/phase_context.hpp"
 #include "preheat/report/run_folder.hpp"
 #include "preheat/run/request.hpp"
+#include "preheat/stage/torch_phases.hpp"
 
 namespace preheat {
 
 /// What each phase does, and what one hands on to the next.
 class Phases {
  public:
-  Phases(const RunRequest& request, const PhaseContext& context, RunFolder folder)
-      : request_(request), context_(context), folder_(std::move(folder)) {}
+  Phases(const RunRequest& request, const PhaseContext& context, RunFolder folder);
 
   /// Collective.
   void run(Phase phase);
-  /// Collective. Lets go of all that needs MPI.
-  void close();
 
  private:
+  void finish_setup();
+  void compile();
+  /// Collective. Null, with the reason in the journal, unless every rank has LibTorch.
+  TorchPhases* torch_phases();
+  const Fingerprint& fingerprint();
+
   const RunRequest& request_;
   const PhaseContext& context_;
   RunFolder folder_;
+  LocalCache cache_;
+  Environment shared_;
+  std::optional<Fingerprint> fingerprint_;
+  std::unique_ptr<TorchPhases> torch_;
 };
 
 }  // namespace preheat

@@ -2,7 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "preheat/plan/rank_grid.hpp"
+#include "preheat/plan/model_plan.hpp"
+#include "preheat/rehearsal/command.hpp"
 
 namespace preheat {
 
@@ -15,7 +16,10 @@ Config resolve_config(const RunRequest& request, int world) {
     throw UsageError("verify needs the job's command: preheat verify [CONFIG] -- COMMAND...");
   }
   try {
+    refuse_launchers(config.job.command);
     const RankGrid grid(config.parallel, world > 0 ? world : smallest_world(config.parallel));
+    if (request.mode == RunRequest::Mode::check && !config.model) config.model = builtin_model(grid, config.parallel);
+    if (config.model) check_model_fits(*config.model, config.batch, grid);
   } catch (const UsageError& error) {
     throw UsageError(config.locate(error));
   }

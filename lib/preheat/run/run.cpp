@@ -76,7 +76,6 @@ int run(const RunRequest& request) {
       phases.run(phase);
       if (!vote(context.cluster.world(), journal)) break;
     }
-    phases.close();
   });
   return watch.finish();
 }

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "preheat/process/child.hpp"
+#include "preheat/rehearsal/account.hpp"
+#include "preheat/report/check.hpp"
+
+namespace preheat {
+
+/// Why one rank's job did not get through a pass.
+struct Failure {
+  Fault fault = Fault::own;
+  std::string detail;
+  std::string excerpt;
+};
+
+/// For a job that raised or ended badly. One that only lost its connection to a peer is a consequence.
+/// `memory_kills` is how many processes the node's kernel has killed for memory since the job started.
+Failure diagnose_crash(const Account& account, const std::optional<ExitStatus>& status, const std::string& log_tail,
+                       int64_t memory_kills);
+
+/// For a job that exited with 0 before its first optimizer step.
+Failure diagnose_early_end(const Account& account, const std::string& log_tail);
+
+/// For a job that was still running at the limit. `dump` is what Python's faulthandler wrote, if it answered. One
+/// that was waiting for a peer is a consequence.
+Failure diagnose_overrun(const Account& account, const std::string& dump, const std::string& last_collective,
+                         const std::string& limit);
+
+}  // namespace preheat

@@ -1,0 +1,42 @@
+#pragma once
+
+#include "preheat/cache/fingerprint.hpp"
+#include "preheat/rehearsal/pass_runner.hpp"
+
+namespace preheat {
+
+/// The compile phase. Every method is collective over the world, and puts its findings in the journal.
+class Rehearsal {
+ public:
+  /// The cache must have been prepared. `shared` is what env.sh holds.
+  Rehearsal(const PhaseContext& context, const RunFolder& folder, const LocalCache& cache,
+            const Fingerprint& fingerprint, const Environment& shared);
+
+  /// Record, replay and prove. Afterwards every node's cache holds all that the job needs on any node.
+  void warm();
+  /// The prove pass alone, which keeps nothing.
+  void verify();
+
+  /// Every pass that there can be.
+  static std::vector<const Pass*> passes();
+
+ private:
+  PassResult run(const Pass& pass, bool keep);
+  /// Whether the pass was clean. If not, this rank's part in that goes into the journal.
+  bool got_through(const Pass& pass, const PassResult& result);
+  bool compiles_something(const PassResult& result);
+  bool compile_all_stages();
+  bool share();
+  void judge_proof(const PassResult& result, const std::string& name);
+  void sum_up();
+
+  const PhaseContext& context_;
+  const LocalCache& cache_;
+  const Fingerprint& fingerprint_;
+  PassRunner runner_;
+  int64_t graphs_compiled_ = 0;
+  int64_t kernels_built_ = 0;
+  std::vector<std::pair<std::string, double>> seconds_;  ///< By pass.
+};
+
+}  // namespace preheat

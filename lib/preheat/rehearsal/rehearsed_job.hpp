@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "preheat/process/child.hpp"
+#include "preheat/rehearsal/account.hpp"
+#include "preheat/rehearsal/diagnosis.hpp"
+#include "preheat/report/run_folder.hpp"
+
+namespace preheat {
+
+/// How the agent treats the job.
+enum class AgentMode {
+  record,  ///< Eager, with real communication, which is taped.
+  replay,  ///< Compiled, with receives answered from the tape.
+  live,    ///< Compiled, with real communication.
+};
+
+struct Pass {
+  std::string name;  ///< Unique in a run. It names the log.
+  AgentMode mode = AgentMode::live;
+};
+
+/// One rank's copy of the user's job during one pass, with the agent inside it.
+class RehearsedJob {
+ public:
+  /// `scratch` is the rank's own folder, which the job can write to and which lasts through all passes.
+  RehearsedJob(ChildSpec spec, const Pass& pass, int64_t steps, const fs::path& scratch, const RunFolder& folder,
+               int rank);
+
+  /// Takes in the agent's new events, copies them to the timeline, and looks whether the job has ended.
+  void poll();
+  bool running() const { return running_; }
+  const std::optional<Failure>& failure() const { return failure_; }
+  const Account& account() const { return account_; }
+
+  /// Fails a job that is still running, with its Python stack. `limit` names the setting.
+  void overrun(const std::string& limit);
+  /// Ends the job and all that it started.
+  void stop();
+
+ private:
+  void read_events();
+  std::string ask_for_stack() const;
+
+  int64_t steps_;
+  fs::path files_;
+  fs::path log_path_;
+  Descriptor log_;
+  Descriptor events_;
+  Descriptor timeline_;
+  std::string unread_;
+  int64_t memory_kills_before_;
+  std::optional<Child> child_;
+  Account account_;
+  bool running_ = true;
+  std::optional<Failure> failure_;
+};
+
+}  // namespace preheat
