@@ -1,24 +1,51 @@
 #include <fmt/format.h>
 
+#include <limits>
+
 #include "commands.hpp"
+#include "preheat/report/folding.hpp"
 #include "preheat/report/judge.hpp"
+#include "preheat/report/junit.hpp"
 
 namespace preheat {
+namespace {
+
+struct ReportOptions {
+  std::string folder;
+  bool json = false;
+  bool junit = false;
+  bool bad_hosts = false;
+  bool wait = false;
+  bool allow_cold = false;
+};
+
+std::string render(const Report& report, const ReportOptions& options) {
+  if (options.json) return render_json(report);
+  if (options.junit) return render_junit(report);
+  if (!options.bad_hosts) return render_text(report);
+  const std::vector<std::string> hosts = bad_hosts(report);
+  return hosts.empty() ? "" : fold_hosts(hosts, std::numeric_limits<size_t>::max()) + '\n';
+}
+
+}  // namespace
 
 void add_report_command(CLI::App& app, int& exit_code) {
-  struct Options {
-    std::string folder;
-    bool json = false;
-  };
-  const auto options = std::make_shared<Options>();
+  const auto options = std::make_shared<ReportOptions>();
   CLI::App* command = app.add_subcommand("report", "Print a run's verdict, and exit with its code");
   command->add_option("RUN", options->folder, "The run folder")->required();
-  command->add_flag("--json", options->json, "Print it in the form of report.json");
+  CLI::Option* json = command->add_flag("--json", options->json, "Print it in the form of report.json");
+  CLI::Option* junit = command->add_flag("--junit", options->junit, "Print it as JUnit XML")->excludes(json);
+  command->add_flag("--bad-hosts", options->bad_hosts, "Print only the hosts to avoid, as sbatch --exclude takes them")
+      ->excludes(json, junit);
+  command->add_flag("--wait", options->wait, "First wait until the run has a verdict, or can no longer give one");
+  command->add_flag("--allow-cold", options->allow_cold, "Exit 0 if the cluster is healthy, though the warmup failed");
   command->footer("Example:\n  preheat report run && source run/env.sh && torchrun ...");
   command->callback([options, &exit_code] {
-    const Report report = read_verdict({options->folder});
-    fmt::print("{}", options->json ? render_json(report) : render_text(report));
-    exit_code = report.exit_code;
+    const RunFolder folder{options->folder};
+    if (options->wait) await_verdict(folder);
+    const Report report = read_verdict(folder);
+    fmt::print("{}", render(report, *options));
+    exit_code = options->allow_cold && cluster_is_healthy(report) ? kExitPassed : report.exit_code;
   });
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 
 #include "preheat/config/error.hpp"
@@ -15,6 +16,22 @@ int number(const Environment& variables, const std::string& name, int otherwise)
   const std::string text = value_of(variables, name);
   std::from_chars(text.data(), text.data() + text.size(), otherwise);
   return otherwise;
+}
+
+/// Under torchrun every rank sees all of its node's GPUs and takes the one with its local rank's index, and that index
+/// is part of the cache's keys. Collective over the node.
+std::string binding_problem(const Cluster& cluster, const Environment& variables) {
+  const std::string visible = value_of(variables, "CUDA_VISIBLE_DEVICES");
+  const bool as_leader = cluster.node().broadcast(visible, 0) == visible;
+  // Slurm numbers the GPUs that it binds to a task from 0, so the lists of all tasks can be equal.
+  const bool too_few = variables.contains("SLURM_GPUS_ON_NODE") && !visible.empty() &&
+                       std::ranges::count(visible, ',') + 1 < cluster.node().size();
+  if (as_leader && !too_few) return {};
+  return fmt::format(
+      "rank {} on {} has GPUs bound to it (CUDA_VISIBLE_DEVICES={}), but under torchrun each of the node's {} ranks "
+      "sees all their GPUs, and would compile other graphs; ask for --gpus-per-node, without --gpus-per-task or "
+      "--gpu-bind",
+      cluster.rank(), cluster.host(), visible, cluster.node().size());
 }
 
 }  // namespace
@@ -45,7 +62,7 @@ void refuse_singletons(const Launch& launch, int mpi_world) {
                                    : "use the mpirun of the Open MPI that Preheat was built with"));
 }
 
-void check_placement(const Cluster& cluster, const Environment& /*own_variables*/) {
+void check_placement(const Cluster& cluster, const Environment& own_variables) {
   for (int rank = 1; rank < cluster.world().size(); ++rank) {
     if (cluster.node_index(rank) >= cluster.node_index(rank - 1)) continue;
     throw UsageError(
@@ -53,6 +70,10 @@ void check_placement(const Cluster& cluster, const Environment& /*own_variables*
                     "consecutive ranks; use mpirun --map-by slot, or srun --distribution=block",
                     rank, cluster.hosts()[rank]));
   }
+  const std::string own = binding_problem(cluster, own_variables);
+  const int64_t size = cluster.world().size();
+  const int64_t first = cluster.world().all_reduce(own.empty() ? size : cluster.rank(), Reduction::min);
+  if (first < size) throw UsageError(cluster.world().broadcast(own, static_cast<int>(first)));
 }
 
 bool output_is_terminal(const Launch& launch) {

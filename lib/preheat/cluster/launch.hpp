@@ -23,7 +23,8 @@ Launch read_launch(const Environment& variables);
 /// Throws UsageError if MPI would start, or has started (`mpi_world` > 0), each process as a world of its own.
 void refuse_singletons(const Launch& launch, int mpi_world = 0);
 
-/// Throws UsageError, on all ranks alike, if torchrun could not place a job's ranks as these are placed.
+/// Throws UsageError, on all ranks alike, if torchrun could not place a job's ranks as these are placed, or would show
+/// them other GPUs. Collective.
 void check_placement(const Cluster& cluster, const Environment& own_variables);
 
 /// Whether a person is watching rank 0's output. mpirun gives every rank a terminal, so its own output is what counts.

@@ -1,15 +1,20 @@
 #include "preheat/report/judge.hpp"
 
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <set>
 
 #include "preheat/report/folding.hpp"
 #include "preheat/report/judge_losses.hpp"
+#include "preheat/report/names.hpp"
 
 namespace preheat {
 namespace {
+
+const std::string kHealthyField = "cluster.healthy";
+const std::string kBadHostsField = "cluster.bad_hosts";
 
 const Check* first_failure(const RankRecord& record, std::initializer_list<Fault> faults) {
   const auto found = std::ranges::find_if(record.checks, [&](const Check& check) {
@@ -25,13 +30,13 @@ bool any_failure(const std::vector<RankRecord>& records, std::initializer_list<F
 
 /// One note for each of the first few distinct failures of this kind, with its hosts unless all ranks have it.
 void note_failures(const std::vector<RankRecord>& records, Fault fault, Report& report) {
-  constexpr size_t kMost = 4;
+  const size_t most = report.notes.size() + 4;
   std::map<std::string, std::vector<int>> ranks_by_detail;
   for (const RankRecord& record : records) {
     if (const Check* check = first_failure(record, {fault})) ranks_by_detail[check->detail].push_back(record.rank);
   }
   for (const auto& [detail, ranks] : ranks_by_detail) {
-    if (report.notes.size() == kMost) break;
+    if (report.notes.size() == most) break;
     std::vector<std::string> hosts;
     for (const int rank : ranks) hosts.push_back(records[rank].host);
     const bool general = ranks.size() == records.size() || !records[ranks.front()].joined;
@@ -92,6 +97,24 @@ Phase phase_of(const std::vector<RankRecord>& records, int rank) {
   return records[rank].run.empty() && spoke != records.end() ? spoke->phase() : records[rank].phase();
 }
 
+/// What a scheduler needs to know: whether the job may use these nodes, and which of them it should avoid.
+void add_cluster(const std::vector<RankRecord>& records, const Losses& losses, Report& report) {
+  std::set<std::string> bad;
+  for (const Culprit& culprit : report.culprits) {
+    const bool by_job =
+        culprit.phase == Phase::compile || culprit.phase == Phase::gemm || culprit.phase == Phase::publish;
+    if (!by_job || losses.reasons.contains(culprit.rank)) bad.insert(culprit.host);
+  }
+  const auto status = [&](Phase phase) { return report.phases.at(static_cast<size_t>(phase)).status; };
+  const bool all_signed_off = std::ranges::none_of(
+      records, [](const RankRecord& record) { return record.ending == Ending::none || record.ending == Ending::died; });
+  const bool healthy = all_signed_off && bad.empty() && status(Phase::health) == Status::pass &&
+                       status(Phase::stage) != Status::fail && status(Phase::capture) != Status::fail;
+  bad.erase("");
+  report.fields[kHealthyField] = dump_json(healthy);
+  report.fields[kBadHostsField] = dump_json(bad);
+}
+
 }  // namespace
 
 Report judge(const std::vector<RankRecord>& records) {
@@ -101,11 +124,12 @@ Report judge(const std::vector<RankRecord>& records) {
     report.exit_code = kExitUsage;
     note_failures(records, Fault::usage, report);
     add_phases(records, report);
+    add_cluster(records, {}, report);
     return report;
   }
 
-  const bool finished =
-      std::ranges::all_of(records, [](const RankRecord& record) { return record.ending == Ending::finished; });
+  const bool finished = std::ranges::all_of(
+      records, [](const RankRecord& record) { return record.ending == Ending::finished && record.silent.empty(); });
   const bool failed = any_failure(records, {Fault::own, Fault::timeout});
   Losses losses = finished ? Losses() : find_losses(records, failed);
   for (int rank = 0; rank < std::ssize(records); ++rank) {
@@ -131,7 +155,19 @@ Report judge(const std::vector<RankRecord>& records) {
     report.exit_code = kExitPassed;
   }
   add_phases(records, report);
+  add_cluster(records, losses, report);
   return report;
+}
+
+bool cluster_is_healthy(const Report& report) {
+  const auto found = report.fields.find(kHealthyField);
+  return found != report.fields.end() && found->second == "true";
+}
+
+std::vector<std::string> bad_hosts(const Report& report) {
+  const auto found = report.fields.find(kBadHostsField);
+  if (found == report.fields.end()) return {};
+  return nlohmann::json::parse(found->second);
 }
 
 }  // namespace preheat

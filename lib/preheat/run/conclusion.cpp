@@ -43,6 +43,9 @@ void Conclusion::hear(int rank, std::string_view events) {
   awaited_.erase(rank);
   troubled_ |= record.ending != Ending::finished;
   signalled_ |= record.ending == Ending::signalled;
+  if (signalled_ && answers_due_ && answers_due_->left() > kSignalledPatience) {
+    answers_due_ = Deadline::after(kSignalledPatience);
+  }
 }
 
 std::map<int, int64_t> Conclusion::newly_silent(const Timeouts& timeouts) {
@@ -91,6 +94,7 @@ std::optional<int> Conclusion::conclude_if_ready() {
     return std::nullopt;
   }
   read_journals_of_the_unended();
+  add_planned_hosts(folder_, records_);
   Report report = judge(records_);
   try {
     replace_file(folder_.report(), render_json(report));

@@ -6,6 +6,8 @@
 
 #include <csignal>
 
+#include "preheat/cluster/mpi_abort.hpp"
+#include "preheat/report/judge.hpp"
 #include "preheat/report/names.hpp"
 #include "preheat/run/conclusion.hpp"
 
@@ -21,16 +23,32 @@ constexpr Seconds kWaitGrace(60);
 constexpr Seconds kSignalPatience(4);
 constexpr Seconds kUnconnectedPatience(3);
 constexpr Seconds kFinalizePatience(10);
+/// A rank that has dealt with its peers this recently is held up by them, or by the network, rather than stuck.
+constexpr Seconds kRecently(1);
+
+// srun passes USR1 on to its tasks, whereas it answers TERM by killing them.
+constexpr std::array<std::pair<int, const char*>, 4> kEndingSignals = {
+    {{SIGTERM, "SIGTERM"}, {SIGINT, "SIGINT"}, {SIGHUP, "SIGHUP"}, {SIGUSR1, "SIGUSR1"}}};
 
 std::atomic<int> pending_signal = 0;
 
 Seconds beat_interval(const Timeouts& timeouts) { return std::min(timeouts.heartbeat / 6, Seconds(5)); }
 
+/// The launcher kills every rank when one aborts. So the abort is held back until all that live have had a heartbeat,
+/// which sets them apart from the rank that was lost.
+void sign_off_before_mpi_abort(Journal& journal, const Timeouts& timeouts) {
+  before_mpi_abort([&journal, hold = beat_interval(timeouts) + Seconds(0.5)] {
+    journal.fail("communication", "MPI gave up, as it does when a peer's connection breaks", Fault::consequence);
+    journal.write({{"event", "end"}, {"ending", name(Ending::stopped)}});
+    std::this_thread::sleep_for(hold);
+  });
+}
+
 }  // namespace
 
 Watch::Watch(Launch launch, RunFolder folder, Journal& journal, const Timeouts& timeouts)
     : launch_(std::move(launch)), folder_(std::move(folder)), journal_(journal), timeouts_(timeouts) {
-  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) std::signal(signal, [](int number) { pending_signal = number; });
+  for (const auto& signal : kEndingSignals) std::signal(signal.first, [](int number) { pending_signal = number; });
   std::signal(SIGPIPE, SIG_IGN);  // a verdict must be written even if nobody reads the screen any more
   journal_.write({{"event", "start"},
                   {"run", launch_.run},
@@ -41,8 +59,7 @@ Watch::Watch(Launch launch, RunFolder folder, Journal& journal, const Timeouts& 
                   {"heartbeat_limit", timeouts_.heartbeat.count()}});
   begin_phase(Phase::setup);
   try {
-    fs::remove(folder_.report());
-    fs::remove(folder_.env_script());
+    outdate_earlier_run(folder_, launch_.rank, launch_.world);
     journal_.keep_in(folder_.journal(launch_.rank));
     witness_.emplace(folder_.journal(launch_.rank));
   } catch (const std::exception& error) {
@@ -53,6 +70,7 @@ Watch::Watch(Launch launch, RunFolder folder, Journal& journal, const Timeouts& 
     }
   }
   if (launch_.rank == 0) conclusion_ = std::make_unique<Conclusion>(launch_, folder_);
+  sign_off_before_mpi_abort(journal_, timeouts_);
   thread_ = std::thread(&Watch::watch, this);
 }
 
@@ -63,6 +81,7 @@ Watch::~Watch() {
   }
   changed_.notify_all();
   thread_.join();
+  before_mpi_abort(nullptr);
   if (witness_) witness_->dismiss();
 }
 
@@ -80,6 +99,7 @@ void Watch::connect(const Communicator& world) {
 void Watch::set_timeouts(const Timeouts& timeouts) {
   const std::scoped_lock lock(mutex_);
   timeouts_ = timeouts;
+  sign_off_before_mpi_abort(journal_, timeouts_);
   next_beat_ = Deadline::after({});
 }
 
@@ -111,15 +131,15 @@ void Watch::abandon() {
 void Watch::watch() {
   std::unique_lock lock(mutex_);
   while (!done_) {
+    notice_signal();
     if (!exit_code_) {
       notice_freeze();
-      notice_signal();
+      notice_traffic();
       beat();
       if (!control_ && phase_deadline_.passed()) overrun();
       conclusion_ ? lead() : follow();
     }
-    if (leave_at_ && leave_at_->passed())
-      leave(exit_code_.value_or(journal_.failed() && !launch_.connected ? kExitUsage : kExitLost));
+    if (leave_at_ && leave_at_->passed()) leave(exit_code_.value_or(launch_.connected ? kExitLost : kExitUsage));
     changed_.wait_for(lock, ending_ == Ending::none ? kTick : kClosingTick);
   }
 }
@@ -131,16 +151,26 @@ void Watch::notice_freeze() {
   if (gap < beat_interval(timeouts_) + Seconds(0.5)) return;
   lead_deadline_ = Deadline::after(timeouts_.heartbeat);
   if (conclusion_) conclusion_->expect_all();
-  if (gap < timeouts_.heartbeat - beat_interval(timeouts_) || !control_ || launch_.world == 1) return;
-  // Only a freeze that the others gave up on counts. A whole job that was suspended goes on.
-  if (pending_signal != 0) journal_.write({{"event", "frozen"}, {"seconds", gap.count()}});
+  if (gap > timeouts_.heartbeat - beat_interval(timeouts_)) {
+    journal_.write({{"event", "frozen"}, {"seconds", gap.count()}});
+  }
+}
+
+void Watch::notice_traffic() {
+  if (!world_) return;
+  const int64_t completed = world_->waits().completed();
+  if (std::exchange(waits_seen_, completed) != completed || world_->waits().waiting()) {
+    in_touch_until_ = Deadline::after(std::min(kRecently, timeouts_.of(journal_.phase()) / 2));
+  }
 }
 
 void Watch::notice_signal() {
-  const int signal = pending_signal.exchange(0);
-  if (signal == 0) return;
-  end(Ending::signalled, signal == SIGTERM ? "SIGTERM" : signal == SIGINT ? "SIGINT" : "SIGHUP");
-  leave_at_ = Deadline::after(kSignalPatience);
+  const int pending = pending_signal.exchange(0);
+  for (const auto& [signal, signal_name] : kEndingSignals) {
+    if (signal != pending) continue;
+    end(Ending::signalled, signal_name);
+    if (!leave_at_ || leave_at_->left() > kSignalPatience) leave_at_ = Deadline::after(kSignalPatience);
+  }
 }
 
 void Watch::beat() {
@@ -183,7 +213,7 @@ void Watch::lead() {
   }
   conclusion_->hear(0, journal_.take_outbox());
 
-  const bool overdue = ending_ == Ending::none && phase_deadline_.passed();
+  const bool overdue = phase_deadline_.passed();
   if (!conclusion_->stopping() && (overdue || conclusion_->troubled())) {
     const std::string order = overdue ? "overdue" : "stop";
     order_all(order);
@@ -226,7 +256,7 @@ void Watch::overrun() {
       fmt::format("timeouts.{} ({:g} s)", name(record.phase()), timeouts_.of(record.phase()).count());
   if (!control_) {
     journal_.fail("time limit", "still waiting in MPI_Init for the other ranks after " + limit, Fault::consequence);
-  } else if (world_->waits().waiting()) {
+  } else if (!in_touch_until_.passed()) {
     journal_.fail("time limit", "still waiting for other ranks after " + limit, Fault::consequence);
   } else {
     const std::string doing = record.activity.empty() ? "" : fmt::format(" ({})", record.activity);

@@ -43,6 +43,7 @@ class Watch {
  private:
   void watch();
   void notice_freeze();
+  void notice_traffic();
   void notice_signal();
   void beat();
   void follow();
@@ -66,8 +67,10 @@ class Watch {
   Deadline phase_deadline_ = Deadline::after({});
   Deadline next_beat_ = Deadline::after({});
   Deadline lead_deadline_ = Deadline::after({});  ///< Rank 0 counts as silent from then on.
+  Deadline in_touch_until_ = Deadline::after({});
   std::optional<Deadline> leave_at_;
   Deadline::Clock::time_point last_tick_ = Deadline::Clock::now();
+  int64_t waits_seen_ = 0;
   int64_t beats_ = 0;
   int64_t lead_beats_ = 0;
   Ending ending_ = Ending::none;
