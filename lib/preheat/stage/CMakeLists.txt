@@ -1,1 +1,12 @@
 # The library that links LibTorch: capture/ and stage/.
+find_package(Torch REQUIRED)
+
+add_library(preheat_torch SHARED)
+preheat_add_folders(preheat_torch ../capture ../capture/cpu .)
+target_link_libraries(preheat_torch PUBLIC preheat torch)
+# The time goes into LibTorch's kernels. Optimising its inline headers would only double this target's build.
+if(NOT CMAKE_BUILD_TYPE)
+  target_compile_options(preheat_torch PRIVATE -O0)
+endif()
+target_precompile_headers(preheat_torch PRIVATE <ATen/ATen.h> <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp>)
+add_dependencies(product preheat_torch)

@@ -1,0 +1,39 @@
+#include "preheat/capture/blame.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <map>
+
+namespace preheat {
+
+bool agree_sound(const Communicator& world, Journal& journal, const std::string& check,
+                 const std::optional<Symptom>& symptom) {
+  constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
+  const int64_t lowest = world.all_reduce(symptom ? symptom->depth : kNone, Reduction::min);
+  if (lowest == kNone) return true;
+  const bool at_fault = symptom && symptom->depth == lowest;
+  const auto first = static_cast<int>(world.all_reduce(at_fault ? world.rank() : kNone, Reduction::min));
+  const std::string cause = world.broadcast(at_fault ? symptom->detail : "", first);
+  if (at_fault) {
+    journal.fail(check, symptom->detail);
+  } else {
+    journal.fail(check, fmt::format("on rank {}, {}", first, cause), Fault::consequence);
+  }
+  return false;
+}
+
+std::vector<size_t> odd_ones_out(const std::vector<std::string>& values) {
+  std::map<std::string_view, int> counts;
+  int most = 0;
+  for (const std::string& value : values) most = std::max(most, ++counts[value]);
+  const bool tie = std::ranges::count_if(counts, [&](const auto& count) { return count.second == most; }) > 1;
+  std::vector<size_t> odd;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (tie || counts[values[i]] < most) odd.push_back(i);
+  }
+  return odd;
+}
+
+}  // namespace preheat

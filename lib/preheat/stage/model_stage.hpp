@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <deque>
+#include <vector>
+
+#include "preheat/stage/sharded_block.hpp"
+
+namespace preheat {
+
+struct StageMode {
+  bool training = true;  ///< Otherwise a forward pass saves nothing, and has no backward pass.
+  /// The stage hands its output over without keeping the values, which its backward pass does not need. The output
+  /// is then detached.
+  bool deallocate_outputs = true;
+
+  bool operator==(const StageMode&) const = default;
+};
+
+/// This rank's part of one pipeline stage. Microbatches go backward in the order in which they went forward.
+class ModelStage {
+ public:
+  ModelStage(const ModelConfig& model, const RankGrid& grid, int index, const BlockGroups& groups, at::Device device);
+
+  StageMode mode;
+
+  int index() const { return index_; }
+  bool first() const { return index_ == 0; }
+  bool last() const { return last_; }
+  std::vector<ShardedWeight> weights() const;
+
+  /// Takes token ids on the first stage, and activations elsewhere. The last stage gives each token's loss if there
+  /// are `targets`, and otherwise the logits of this rank's vocabulary.
+  at::Tensor forward(const at::Tensor& input, const at::Tensor& targets = {});
+  /// Adds to the weights' gradients. Returns the gradient of the input; nothing on the first stage.
+  at::Tensor backward(const at::Tensor& output_gradient);
+  size_t in_flight() const { return in_flight_.size(); }
+
+  /// One buffer of which all the weights' gradients are views, so that one collective reduces them and their addresses
+  /// never change. It is made at the first call.
+  const at::Tensor& gradients();
+  /// Drops the gradients and every saved activation.
+  void release();
+
+ private:
+  struct SavedPass {
+    at::Tensor input;
+    at::Tensor output;
+  };
+
+  int index_;
+  bool last_;
+  at::TensorOptions options_;
+  std::vector<ShardedBlock> blocks_;
+  std::deque<SavedPass> in_flight_;
+  at::Tensor gradients_;
+};
+
+}  // namespace preheat

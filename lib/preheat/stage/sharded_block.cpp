@@ -1,0 +1,123 @@
+#include "preheat/stage/sharded_block.hpp"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+#include "preheat/stage/seeded_values.hpp"
+#include "preheat/stage/sharded_ops.hpp"
+
+namespace preheat {
+namespace {
+
+/// Token ids as rows of one rank's part of the vocabulary.
+struct LocalTokens {
+  LocalTokens(const at::Tensor& tokens, const WeightSlice& vocabulary)
+      : rows((tokens - vocabulary.start).clamp(0, vocabulary.length - 1)),
+        elsewhere(rows + vocabulary.start != tokens) {}
+
+  at::Tensor rows;
+  at::Tensor elsewhere;  ///< Where another rank has the token, and `rows` is only some valid row.
+};
+
+/// Rotary position embedding, for heads of shape [batch, position, head, head_dim].
+class Rotation {
+ public:
+  Rotation(const ModelConfig& model, const at::Tensor& positions, at::ScalarType type) {
+    const at::Tensor exponents =
+        at::arange(0, model.head_dim, 2, positions.options().dtype(at::kDouble)) / -model.head_dim;
+    const at::Tensor angles = at::outer(positions.to(at::kDouble), at::pow(model.rope_theta, exponents)).unsqueeze(1);
+    cosines_ = at::cat({angles.cos(), angles.cos()}, -1).to(type);
+    signed_sines_ = at::cat({-angles.sin(), angles.sin()}, -1).to(type);
+  }
+
+  at::Tensor operator()(const at::Tensor& heads) const {
+    return heads * cosines_ + heads.roll(heads.size(-1) / 2, -1) * signed_sines_;
+  }
+
+ private:
+  at::Tensor cosines_;
+  at::Tensor signed_sines_;
+};
+
+}  // namespace
+
+ShardedBlock::ShardedBlock(const ModelConfig& model, int64_t index, BlockGroups groups, at::Device device)
+    : model_(model), index_(index), groups_(std::move(groups)) {
+  for (const WeightSpec& spec : block_weights(model, index, groups_.tp.rank(), groups_.tp.size())) {
+    const at::Tensor shard = shard_of(initial_weight(spec, model.dtype), spec).clone(at::MemoryFormat::Contiguous);
+    weights_.push_back({spec, shard.to(device).requires_grad_()});
+  }
+}
+
+const ShardedWeight& ShardedBlock::weight(std::string_view role) const {
+  const auto found = std::ranges::find_if(weights_, [&](const ShardedWeight& held) { return held.spec.role == role; });
+  if (found == weights_.end()) throw std::logic_error("this block has no weight " + std::string(role));
+  return *found;
+}
+
+at::Tensor ShardedBlock::normed(const at::Tensor& input, const at::Tensor& scale) const {
+  return at::rms_norm(input, scale.sizes(), scale, model_.norm_eps);
+}
+
+at::Tensor ShardedBlock::embed(const at::Tensor& tokens) const {
+  const ShardedWeight& table = weight("embedding");
+  const LocalTokens local(tokens, table.spec.slice);
+  return sum_parts(at::embedding(table.values, local.rows).masked_fill(local.elsewhere.unsqueeze(-1), 0), groups_.tp);
+}
+
+at::Tensor ShardedBlock::attention(const at::Tensor& input) const {
+  const at::Tensor shared = fan_out(normed(input, weight("attention_norm").values), groups_.tp);
+  const auto used = [&](std::string_view role) {
+    return fan_out_shard(weight(role).values, weight(role).spec, groups_.tp);
+  };
+  const auto heads = [&](std::string_view role) {
+    return project(shared, used(role)).unflatten(-1, {-1, model_.head_dim});
+  };
+  at::Tensor queries = heads("q");
+  at::Tensor keys = heads("k");
+  const at::Tensor values = heads("v");
+  if (model_.qk_norm) {
+    queries = normed(queries, used("q_norm"));
+    keys = normed(keys, used("k_norm"));
+  }
+  const int64_t length = input.size(1);
+  const at::Tensor all_positions = at::arange(length * groups_.cp.size(), input.options().dtype(at::kLong));
+  const at::Tensor positions = all_positions.narrow(0, length * groups_.cp.rank(), length);
+  const Rotation rotate(model_, positions, input.scalar_type());
+
+  // Each cp rank's queries attend to the keys and values of all. The built-in causal mask starts at position 0.
+  const at::Tensor context = gather_parts(at::stack({rotate(keys), values}), 2, groups_.cp).transpose(2, 3);
+  std::optional<at::Tensor> visible;
+  if (groups_.cp.size() > 1) visible = positions.unsqueeze(1) >= all_positions;
+  const at::Tensor mixed = at::scaled_dot_product_attention(rotate(queries).transpose(1, 2), context[0], context[1],
+                                                            visible, 0, !visible, std::nullopt, /*enable_gqa=*/true);
+  return sum_parts(project(mixed.transpose(1, 2).flatten(2), weight("o").values), groups_.tp);
+}
+
+at::Tensor ShardedBlock::feed_forward(const at::Tensor& input) const {
+  const at::Tensor shared = fan_out(normed(input, weight("mlp_norm").values), groups_.tp);
+  const at::Tensor gated = at::silu(project(shared, weight("gate").values)) * project(shared, weight("up").values);
+  return sum_parts(project(gated, weight("down").values), groups_.tp);
+}
+
+at::Tensor ShardedBlock::forward(const at::Tensor& input) const {
+  if (index_ == 0) return embed(input);
+  if (index_ == head_block(model_)) {
+    return project(fan_out(normed(input, weight("final_norm").values), groups_.tp), weight("head").values);
+  }
+  const at::Tensor attended = input + attention(input);
+  return attended + feed_forward(attended);
+}
+
+at::Tensor ShardedBlock::token_losses(const at::Tensor& logits, const at::Tensor& targets) const {
+  const at::Tensor largest = logits.detach().amax(-1, true).to(at::kFloat);
+  groups_.tp.all_reduce(largest, Reduction::max);
+  const at::Tensor shifted = logits.to(at::kFloat) - largest;
+  const LocalTokens local(targets, weight("head").spec.slice);
+  const at::Tensor chosen = shifted.gather(-1, local.rows.unsqueeze(-1)).squeeze(-1).masked_fill(local.elsewhere, 0);
+  const at::Tensor sums = sum_parts(at::stack({shifted.exp().sum(-1), chosen}), groups_.tp);
+  return sums[0].log() - sums[1];
+}
+
+}  // namespace preheat
