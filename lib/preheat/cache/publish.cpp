@@ -54,7 +54,7 @@ class Publisher {
       if (complete) error_.attempt([&] { word = save_snapshot(*visit_.store(), fingerprint_, builds); });
       if (!error_.failed()) visit_.tidy();
     }
-    visit_.finish();
+    visit_.finish(Phase::publish);
     if (visit_.store() != nullptr) report();
     return word;
   }

@@ -29,7 +29,7 @@ class Restore {
       // Entries go missing when a pack is damaged or trimmed, or when another run on the node installs them first.
       if (group_.all(error_.failed() || missing_.empty())) break;
     }
-    if (visit_) visit_->finish();
+    if (visit_) visit_->finish(Phase::restore);
     report();
     return error_.failed() ? RestoreResult() : std::move(result_);
   }

@@ -37,13 +37,13 @@ void StoreVisit::tidy() {
   if (error.failed()) journal_.warn("store upkeep", "could not merge small packs: " + error.message());
 }
 
-void StoreVisit::finish() {
+void StoreVisit::finish(Phase phase) {
   if (!unlisted_.empty()) journal_.warn("store", unlisted_);
   if (!catalogue_) return;
-  const std::string phase(name(journal_.phase()));
-  journal_.count(phase + ".store_files_read", catalogue_->packs_opened());
-  journal_.count(phase + ".store_bytes_read", catalogue_->bytes_read());
-  journal_.count(phase + ".damaged_packs", std::ssize(catalogue_->damage()));
+  const std::string section(name(phase));
+  journal_.count(section + ".store_files_read", catalogue_->packs_opened());
+  journal_.count(section + ".store_bytes_read", catalogue_->bytes_read());
+  journal_.count(section + ".damaged_packs", std::ssize(catalogue_->damage()));
 
   const bool writable = store_->writable();
   FirstError repair;

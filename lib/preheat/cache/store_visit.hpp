@@ -27,8 +27,8 @@ class StoreVisit {
 
   /// Merges small packs, and removes what killed jobs left.
   void tidy();
-  /// Reports damage and sets it aside, notes that the cache was used, and counts the reads for the journal's phase.
-  void finish();
+  /// Reports damage and sets it aside, notes that the cache was used, and counts the reads as this phase's.
+  void finish(Phase phase);
 
  private:
   Fingerprint fingerprint_;

@@ -1,0 +1,125 @@
+#include "preheat/cache/sharing.hpp"
+
+#include <fmt/format.h>
+
+#include "preheat/cache/census.hpp"
+#include "support/cache_nodes.hpp"
+
+namespace preheat {
+namespace {
+
+using testing::HasSubstr;
+
+class Sharing : public CacheNodes {
+ protected:
+  Receipt share(const Fingerprint& fingerprint = {}) const { return share_entries(cluster_, cache(), fingerprint); }
+
+  static Files work_of(int rank, size_t size = 100) {
+    return {{fmt::format("inductor/ab/c{}.so", rank), library(noise(size, rank))},
+            {fmt::format("triton/K{}/a.cubin", rank), "code"},
+            {fmt::format("triton/K{}/empty", rank), ""}};
+  }
+
+  Files work_of_all(size_t size = 100, int first = 0, int step = 1) const {
+    Files all;
+    for (int rank = first; rank <= last_; rank += step) all.merge(work_of(rank, size));
+    return all;
+  }
+};
+
+TEST_F(Sharing, EveryNodeGetsEverythingOnce) {
+  constexpr size_t kSeveralFrames = 4'500'000;
+  compile(work_of(rank_, kSeveralFrames));
+  const Receipt receipt = share();
+  EXPECT_EQ(receipt.error, "");
+  EXPECT_EQ(receipt.entries, 2 * last_);
+  EXPECT_EQ(receipt.files, 3 * last_);
+  EXPECT_TRUE(files_in(root_) == work_of_all(kSeveralFrames));
+  EXPECT_EQ(share().entries, 0);
+}
+
+TEST_F(Sharing, ANodeReceivesOnlyWhatItLacks) {
+  Files all;
+  Files mine;
+  for (int holders = 1; holders < 1 << world_.size(); ++holders) {
+    const std::string name = fmt::format("inductor/ab/c{}.py", holders);
+    all[name] = name;
+    if (((holders >> rank_) & 1) != 0) mine[name] = name;
+  }
+  compile(mine);
+  EXPECT_EQ(share().entries, all.size() - mine.size());
+  EXPECT_EQ(files_in(root_), all);
+}
+
+TEST_F(Sharing, TwoBuildsOfAnEntryAreNeverMixed) {
+  const auto build = [](int rank) { return Files{{fmt::format("triton/K/{}.cubin", rank), "code"}}; };
+  const bool builds = rank_ < 2;
+  if (builds) compile(build(rank_));
+  EXPECT_EQ(share().entries, builds ? 0 : 1);
+  EXPECT_EQ(files_in(root_), build(builds ? rank_ : 0));
+}
+
+TEST_F(Sharing, TheNewestRewriteSpreads) {
+  compile({{"listed/TOOL/index", "old"}});
+  if (rank_ == last_) {
+    StagedCache view(cache());
+    const fs::path index = view.folders().back().staged / "index";
+    replace_file(index, "new");
+    fs::last_write_time(index, fs::last_write_time(index) + std::chrono::hours(1));
+    view.install();
+  }
+  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(read_file(root_ / "listed/TOOL/index"), "new");
+}
+
+TEST_F(Sharing, FingerprintsKeepNodesApart) {
+  compile(work_of(rank_));
+  EXPECT_EQ(share({.fields = {{"cpu", std::to_string(rank_ % 2)}}}).error, "");
+  EXPECT_EQ(files_in(root_), work_of_all(100, rank_ % 2, 2));
+}
+
+TEST_F(Sharing, OnlyLeadersTouchTheCache) {
+  const Cluster pairs(world_, RankGrid({}, world_.size()), std::to_string(rank_ / 2));
+  compile(work_of(rank_));
+  EXPECT_EQ(share_entries(pairs, cache(), {}).error, "");
+  EXPECT_EQ(files_in(root_), pairs.leads_node() ? work_of_all(100, 0, 2) : work_of(rank_));
+}
+
+TEST_F(Sharing, AFullDiskBlamesItsNodeAndStarvesNoOther) {
+  if (last_ == 0) GTEST_SKIP() << "needs two nodes";
+  constexpr size_t kSize = 4'500'000;
+  compile(work_of(rank_, kSize));
+  const FileSizeLimit limit(rank_ == 1 ? kSize / 2 : RLIM_INFINITY);
+  const Receipt receipt = share();
+  EXPECT_THAT(receipt.error, rank_ == 1 ? testing::Matcher<std::string>(HasSubstr("cannot write")) : "");
+  EXPECT_TRUE(files_in(root_) == (rank_ == 1 ? work_of(rank_, kSize) : work_of_all(kSize)));
+}
+
+TEST_F(Sharing, SilentDamageIsNotSpreadButMended) {
+  if (last_ < 2) GTEST_SKIP() << "needs three nodes";
+  if (rank_ < 2) compile(work_of(0));
+  if (rank_ == 0) flip_byte(root_ / "inductor/ab/c0.so", 100);
+  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(files_in(root_), work_of(0));
+}
+
+TEST_F(Sharing, ALargeCensusNamesAHolderOfEveryEntry) {
+  constexpr int kCommon = 21'000;
+  const LocalCache local = cache();
+  Survey survey;
+  const auto hold = [&](const std::string& name) {
+    survey[name] = {.entry = {name, {EntryFile()}}, .tool = local.tool_of(name)};
+  };
+  for (int i = 0; i < kCommon && rank_ == last_; ++i) hold(fmt::format("cuda/{}", i));
+  hold(fmt::format("cuda/only-{}", rank_));
+  const Census census(world_, survey);
+  ASSERT_EQ(census.builds().size(), kCommon + world_.size());
+  size_t offered = 0;
+  for (size_t i = 0; i < census.builds().size(); ++i) {
+    if (census.offers()[i].sender == rank_ && !census.lacks(census.builds()[i])) ++offered;
+  }
+  EXPECT_EQ(offered, survey.size());
+}
+
+}  // namespace
+}  // namespace preheat
