@@ -28,6 +28,19 @@ bool any_failure(const std::vector<RankRecord>& records, std::initializer_list<F
                              [&](const RankRecord& record) { return first_failure(record, faults) != nullptr; });
 }
 
+/// The check that makes each rank a culprit, or null. A scheduler signals a rehearsed job along with its rank, so in a
+/// run that was signalled the job's end is no one's fault.
+std::vector<const Check*> own_failures(const std::vector<RankRecord>& records) {
+  const bool signalled = std::ranges::count(records, Ending::signalled, &RankRecord::ending) > 0;
+  std::vector<const Check*> failures;
+  for (const RankRecord& record : records) {
+    const Check* check = first_failure(record, {Fault::own, Fault::timeout});
+    const bool excused = check != nullptr && signalled && check->phase == Phase::compile && check->fault == Fault::own;
+    failures.push_back(excused ? nullptr : check);
+  }
+  return failures;
+}
+
 /// One note for each of the first few distinct failures of this kind, with its hosts unless all ranks have it.
 void note_failures(const std::vector<RankRecord>& records, Fault fault, Report& report) {
   const size_t most = report.notes.size() + 4;
@@ -130,13 +143,14 @@ Report judge(const std::vector<RankRecord>& records) {
 
   const bool finished = std::ranges::all_of(
       records, [](const RankRecord& record) { return record.ending == Ending::finished && record.silent.empty(); });
-  const bool failed = any_failure(records, {Fault::own, Fault::timeout});
+  const std::vector<const Check*> failures = own_failures(records);
+  const bool failed = std::ranges::any_of(failures, std::identity());
   Losses losses = finished ? Losses() : find_losses(records, failed);
   for (int rank = 0; rank < std::ssize(records); ++rank) {
     const std::string& host = report.ranks[rank].host;
     if (const auto lost = losses.reasons.find(rank); lost != losses.reasons.end()) {
       report.culprits.push_back({rank, host, phase_of(records, rank), lost->second});
-    } else if (const Check* check = first_failure(records[rank], {Fault::own, Fault::timeout})) {
+    } else if (const Check* check = failures[rank]) {
       report.culprits.push_back({rank, host, check->phase, check->name + ": " + check->detail, check->excerpt});
     }
   }

@@ -23,6 +23,8 @@ constexpr Seconds kWaitGrace(60);
 constexpr Seconds kSignalPatience(4);
 constexpr Seconds kUnconnectedPatience(3);
 constexpr Seconds kFinalizePatience(10);
+/// Lets every rank get the order to leave before any leaves, since a broken connection makes MPI abort noisily.
+constexpr Seconds kLinger(0.1);
 /// A rank that has dealt with its peers this recently is held up by them, or by the network, rather than stuck.
 constexpr Seconds kRecently(1);
 
@@ -33,16 +35,6 @@ constexpr std::array<std::pair<int, const char*>, 4> kEndingSignals = {
 std::atomic<int> pending_signal = 0;
 
 Seconds beat_interval(const Timeouts& timeouts) { return std::min(timeouts.heartbeat / 6, Seconds(5)); }
-
-/// The launcher kills every rank when one aborts. So the abort is held back until all that live have had a heartbeat,
-/// which sets them apart from the rank that was lost.
-void sign_off_before_mpi_abort(Journal& journal, const Timeouts& timeouts) {
-  before_mpi_abort([&journal, hold = beat_interval(timeouts) + Seconds(0.5)] {
-    journal.fail("communication", "MPI gave up, as it does when a peer's connection breaks", Fault::consequence);
-    journal.write({{"event", "end"}, {"ending", name(Ending::stopped)}});
-    std::this_thread::sleep_for(hold);
-  });
-}
 
 }  // namespace
 
@@ -70,7 +62,7 @@ Watch::Watch(Launch launch, RunFolder folder, Journal& journal, const Timeouts& 
     }
   }
   if (launch_.rank == 0) conclusion_ = std::make_unique<Conclusion>(launch_, folder_);
-  sign_off_before_mpi_abort(journal_, timeouts_);
+  prepare_for_mpi_abort();
   thread_ = std::thread(&Watch::watch, this);
 }
 
@@ -99,7 +91,7 @@ void Watch::connect(const Communicator& world) {
 void Watch::set_timeouts(const Timeouts& timeouts) {
   const std::scoped_lock lock(mutex_);
   timeouts_ = timeouts;
-  sign_off_before_mpi_abort(journal_, timeouts_);
+  prepare_for_mpi_abort();
   next_beat_ = Deadline::after({});
 }
 
@@ -113,6 +105,7 @@ void Watch::begin_phase(Phase phase) {
 
 int Watch::finish() {
   std::unique_lock lock(mutex_);
+  notice_signal();
   end(Ending::finished);
   changed_.notify_all();
   changed_.wait(lock, [&] { return exit_code_.has_value(); });
@@ -123,9 +116,25 @@ int Watch::finish() {
 
 void Watch::abandon() {
   std::unique_lock lock(mutex_);
+  notice_signal();
   end(Ending::stopped);
   changed_.notify_all();
   for (;;) changed_.wait(lock);
+}
+
+/// The launcher kills every rank when one aborts. So the abort is held back until all that live have had a heartbeat,
+/// which sets them apart from the rank that was lost. The action must not lock the mutex, which its thread may hold.
+void Watch::prepare_for_mpi_abort() {
+  before_mpi_abort([this, hold = beat_interval(timeouts_) + Seconds(0.5)] {
+    if (journal_.record().ending == Ending::none) {
+      journal_.fail("communication", "MPI gave up, as it does when a peer's connection breaks", Fault::consequence);
+      journal_.write({{"event", "end"}, {"ending", name(Ending::stopped)}});
+    }
+    std::error_code error;
+    for (const Deadline until = Deadline::after(hold); !until.passed(); std::this_thread::sleep_for(kTick)) {
+      if (pending_signal != 0 || fs::exists(folder_.report(), error)) return;
+    }
+  });
 }
 
 void Watch::watch() {
@@ -241,7 +250,10 @@ void Watch::obey(const std::string& order) {
   if (verb == "beat") lead_beats_ = number;
   if (verb == "overdue") overrun();
   if (verb == "stop") end(Ending::stopped);
-  if (verb == "leave") leave(static_cast<int>(number));
+  if (verb == "leave") {
+    std::this_thread::sleep_for(kLinger);
+    leave(static_cast<int>(number));
+  }
   if (verb == "finalize") {
     exit_code_ = static_cast<int>(number);
     leave_at_ = Deadline::after(kFinalizePatience);

@@ -41,6 +41,7 @@ class Watch {
   [[noreturn]] void abandon();
 
  private:
+  void prepare_for_mpi_abort();
   void watch();
   void notice_freeze();
   void notice_traffic();
