@@ -1,0 +1,50 @@
+#include "preheat/capture/traffic_review.hpp"
+
+#include <gmock/gmock.h>
+
+namespace preheat {
+namespace {
+
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+using testing::Key;
+using testing::Pair;
+
+TrafficCall call(const std::string& group, int parties, const std::string& operation = "a sum") {
+  return {{.channel = group, .parties = parties, .operation = operation}};
+}
+
+TrafficCall reduced(int parties, uint64_t sent, uint64_t received) {
+  return {{.channel = "tp", .parties = parties, .operation = "a sum", .sent = sent, .received = received}};
+}
+
+TEST(ConflictingCalls, TheMinorityIsAtFaultOrAllInATie) {
+  EXPECT_THAT(conflicting_calls({{call("tp", 3)}, {call("tp", 3, "a gather")}, {call("tp", 3)}}),
+              ElementsAre(Pair(1, "call 1, a gather in tp, meets a sum on rank 0")));
+  EXPECT_THAT(conflicting_calls({{call("tp", 2)}, {call("tp", 2, "a gather")}}), ElementsAre(Key(0), Key(1)));
+}
+
+TEST(ConflictingCalls, ACallThatNobodyAnswersIsToldFromThoseBehindIt) {
+  EXPECT_THAT(conflicting_calls({{call("tp", 2), call("dp", 2)}, {}, {call("dp", 2)}}),
+              ElementsAre(Pair(0, HasSubstr("is made by 1 of its 2 ranks"))));
+}
+
+TEST(ConflictingCalls, AnOrderThatDeadlocksAcrossGroupsIsFound) {
+  const TrafficCall a = call("a", 2);
+  const TrafficCall b = call("b", 2);
+  const TrafficCall c = call("c", 2);
+  EXPECT_THAT(conflicting_calls({{a, b}, {b, c}, {a, c}}), IsEmpty());
+  EXPECT_THAT(conflicting_calls({{a, b}, {b, c}, {c, a}}), ElementsAre(Key(0), Key(1), Key(2)));
+  EXPECT_THAT(conflicting_calls({{{a[0], b[0]}}, {{b[0], a[0]}}}), IsEmpty()) << "legs of one call start together";
+}
+
+TEST(DamagedResults, TheOddResultIsAtFault) {
+  EXPECT_THAT(damaged_results({{reduced(2, 1, 9)}, {reduced(2, 2, 9)}}), IsEmpty());
+  EXPECT_THAT(damaged_results({{reduced(3, 1, 9)}, {reduced(3, 2, 8)}, {reduced(3, 3, 9)}}), ElementsAre(Key(1)));
+  EXPECT_THAT(damaged_results({{reduced(2, 1, 9)}, {reduced(2, 2, 8)}}), ElementsAre(Key(0), Key(1)));
+  EXPECT_THAT(damaged_results({{reduced(2, 1, 9)}, {reduced(2, 2, 2)}}), ElementsAre(Pair(1, HasSubstr("unreduced"))));
+}
+
+}  // namespace
+}  // namespace preheat

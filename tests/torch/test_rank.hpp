@@ -1,0 +1,115 @@
+#pragma once
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <functional>
+#include <memory>
+#include <set>
+#include <string>
+
+#include "preheat/device/mpi/cpu_device.hpp"
+#include "preheat/stage/torch_phases.hpp"
+#include "support/usage_error.hpp"
+
+namespace preheat {
+
+inline int world_size() { return Communicator::world().size(); }
+
+/// Faults that a test puts between the model and the real collectives.
+struct Tampering {
+  /// Stands in for each all-reduce; `real` is the group's own.
+  std::function<void(Collectives& real, DeviceSpan values, Reduction reduction)> all_reduce;
+  /// Sees each buffer that a send or receive has filled.
+  std::function<void(DeviceSpan received)> after_receive;
+};
+
+class TamperedCollectives : public Collectives {
+ public:
+  TamperedCollectives(std::unique_ptr<Collectives> real, const Tampering& tampering)
+      : real_(std::move(real)), tampering_(tampering) {}
+
+  int rank() const override { return real_->rank(); }
+  int size() const override { return real_->size(); }
+  void all_reduce(DeviceSpan values, Reduction reduction) override {
+    if (tampering_.all_reduce) return tampering_.all_reduce(*real_, values, reduction);
+    real_->all_reduce(values, reduction);
+  }
+  void broadcast(DeviceSpan values, int root) override { real_->broadcast(values, root); }
+  void all_gather(DeviceSpan part, DeviceSpan whole) override { real_->all_gather(part, whole); }
+  void reduce_scatter(DeviceSpan whole, DeviceSpan part) override { real_->reduce_scatter(whole, part); }
+  void all_to_all(DeviceSpan sent, DeviceSpan received) override { real_->all_to_all(sent, received); }
+  void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
+    real_->exchange(sends, receives);
+    if (!tampering_.after_receive) return;
+    for (const Transfer& receive : receives) tampering_.after_receive(receive.span);
+  }
+  void finish() override { real_->finish(); }
+
+ private:
+  std::unique_ptr<Collectives> real_;
+  const Tampering& tampering_;
+};
+
+class TamperedDevice : public Device {
+ public:
+  std::string name() const override { return real_->name(); }
+  std::unique_ptr<Collectives> connect(const Communicator& group) override {
+    return std::make_unique<TamperedCollectives>(real_->connect(group), tampering);
+  }
+  std::shared_ptr<std::byte[]> allocate(size_t bytes) override { return real_->allocate(bytes); }
+  void copy(void* to, const void* from, size_t bytes) override { real_->copy(to, from, bytes); }
+
+  Tampering tampering;
+
+ private:
+  std::unique_ptr<Device> real_ = open_cpu_device();
+};
+
+/// This process as one rank of a run with the given config.
+struct TestRank {
+  explicit TestRank(const std::string& yaml)
+      : config(config_from(yaml)), cluster(Communicator::world(), RankGrid(config.parallel, world_size())) {
+    cluster.world().waits().set_deadline(Deadline::after(Seconds(120)));
+  }
+
+  PhaseContext context() { return {config, cluster, device, journal, site}; }
+  void run_stage() { std::unique_ptr<TorchPhases>(preheat_new_torch_phases())->stage(context()); }
+  void run_capture() { std::unique_ptr<TorchPhases>(preheat_new_torch_phases())->capture(context()); }
+  bool is_last() const { return cluster.rank() + 1 == world_size(); }
+
+  /// The name of each check that passed, and all that is known of any other.
+  std::vector<std::string> outcomes() const {
+    std::vector<std::string> list;
+    for (const Check& check : journal.record().checks) {
+      list.push_back(check.status == Status::pass ? check.name : check.name + " failed: " + check.detail);
+    }
+    return list;
+  }
+
+  /// The last check must have failed on all ranks: for `culprits` by their own fault, with `text` in the detail, and
+  /// for the others as a consequence.
+  void expect_failure(const std::string& name, const std::set<int>& culprits, const std::string& text) const {
+    const std::vector<Check> checks = journal.record().checks;
+    ASSERT_FALSE(checks.empty());
+    const Check& check = checks.back();
+    SCOPED_TRACE(fmt::format("rank {}: {}", cluster.rank(), check.detail));
+    EXPECT_EQ(check.name, name);
+    EXPECT_EQ(check.status, Status::fail);
+    EXPECT_EQ(check.fault, culprits.contains(cluster.rank()) ? Fault::own : Fault::consequence);
+    EXPECT_THAT(check.detail, testing::HasSubstr(text));
+  }
+
+  Config config;
+  Cluster cluster;
+  TamperedDevice device;
+  Journal journal;
+  JobSite site;
+};
+
+/// The `parallel` section that uses the most of tp 2, pp 2 and dp 2, in that order, that the world has room for.
+inline std::string mixed_layout() {
+  return fmt::format("parallel: {{tp: {}, pp: {}}}\n", world_size() >= 2 ? 2 : 1, world_size() >= 4 ? 2 : 1);
+}
+
+}  // namespace preheat
