@@ -1,0 +1,86 @@
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "support/scratch_folder.hpp"
+#include "support/usage_error.hpp"
+
+namespace preheat {
+namespace {
+
+constexpr std::string_view kSmallFile =
+    R"({"n_embd": 96, "n_head": 6, "n_layer": 3, "vocab_size": 99, "head_dim": null, "limit": [-Infinity, NaN],
+        "note": "a \"NaN\" stays"})";
+
+ModelConfig model_from(const std::string& section) { return *config_from("model: " + section).model; }
+
+ModelConfig model_in(const fs::path& path, const std::string& more = "") {
+  return model_from(fmt::format("{{config: '{}', {}}}", path.string(), more));
+}
+
+TEST(ModelConfig, InlineSizesImplyTheOthersAndReachEveryRank) {
+  const Config config = config_from(
+      "model: {hidden_size: 96, heads: 6, layers: 5, vocab_size: 9, dtype: bf16, rope_theta: 50, norm_eps: 0.5, "
+      "qk_norm: true, tie_embeddings: true}");
+  EXPECT_EQ(decode_config(encode_config(config)).model,
+            (ModelConfig{96, 6, 6, 16, 384, 5, 9, Precision::bf16, 50, 0.5, true, true}));
+}
+
+TEST(ModelConfig, RefusesSizesThatMakeNoDecoder) {
+  EXPECT_THAT([] { model_from("{heads: 5}"); }, Refuses("job.yaml:1: model has 5 heads, which do not divide"));
+  EXPECT_THAT([] { model_from("{kv_heads: 3}"); }, Refuses("make kv_heads a divisor of 4"));
+  EXPECT_THAT([] { model_from("{head_dim: 7}"); }, Refuses("need an even one"));
+  EXPECT_THAT([] { model_from("{dtype: fp16}"); }, Refuses("model.dtype cannot be 'fp16'"));
+}
+
+TEST(ModelConfig, ReadsAFileOrAFolderAndInlineKeysOverrideIt) {
+  const ScratchFolder folder;
+  EXPECT_EQ(model_in(folder.write("config.json", kSmallFile)), (ModelConfig{96, 6, 6, 16, 384, 3, 99}));
+  EXPECT_EQ(model_in(folder.path(), "layers: 1, kv_heads: 2, dtype: bfloat16"),
+            (ModelConfig{96, 6, 2, 16, 384, 1, 99, Precision::bf16}));
+}
+
+TEST(ModelConfig, NamesWhatIsWrongWithAFile) {
+  const ScratchFolder folder;
+  const std::pair<const char*, const char*> cases[] = {
+      {"{", "not valid JSON"},
+      {"[]", "does not hold a JSON object"},
+      {R"({"n_embd": "wide"})", R"(whose n_embd is "wide", but must be a whole number)"},
+      {R"({"text_config": 3, "n_embd": 8})", "has no num_attention_heads; set model.heads"},
+      {R"({"torch_dtype": "float16"})", "dtype float16 is not supported; set model.dtype"}};
+  for (const auto& [content, text] : cases)
+    EXPECT_THAT([&] { model_in(folder.write("a.json", content)); }, Refuses(text));
+  EXPECT_THAT([&] { model_in(folder.path() / "absent.json"); }, Refuses("neither a file nor a folder"));
+}
+
+TEST(ModelConfig, FindsAHubIdInTheLocalCache) {
+  const ScratchFolder cache;
+  cache.write("models--org--small/refs/main", "abc\n");
+  cache.write("models--org--small/snapshots/abc/config.json", kSmallFile);
+  ::setenv("HF_HUB_CACHE", cache.path().c_str(), 1);
+  EXPECT_EQ(model_in("org/small").hidden_size, 96);
+  EXPECT_EQ(model_in("org/small@abc").hidden_size, 96);
+  EXPECT_THAT([] { model_in("org/large"); }, Refuses("run `hf download org/large config.json`"));
+  ::unsetenv("HF_HUB_CACHE");
+}
+
+TEST(ModelConfig, EveryPublishedConfigWorksOrNamesWhatIsUnsupported) {
+  const fs::path folder = PREHEAT_SOURCE_DIR "/../shared/reference/model_configs";
+  if (!fs::is_directory(folder)) GTEST_SKIP() << "the publishers' configs are not at hand";
+  constexpr auto kBf16 = Precision::bf16;
+  const std::map<std::string, ModelConfig> dense = {
+      {"Qwen--Qwen3-0.6B", {1024, 16, 8, 128, 3072, 28, 151936, kBf16, 1e6, 1e-6, true, true}},
+      {"Qwen--Qwen3-8B", {4096, 32, 8, 128, 12288, 36, 151936, kBf16, 1e6, 1e-6, true, false}},
+      {"Qwen--Qwen3-32B-FP8", {5120, 64, 8, 128, 25600, 64, 151936, kBf16, 1e6, 1e-6, true, false}},
+      {"Qwen--Qwen3-VL-32B-Instruct", {5120, 64, 8, 128, 25600, 64, 151936, kBf16, 5e6, 1e-6, true, false}},
+      {"meta-llama--Meta-Llama-3.1-8B", {4096, 32, 8, 128, 14336, 32, 128256, kBf16, 5e5, 1e-5, false, false}}};
+  for (const auto& [model, sizes] : dense) EXPECT_EQ(model_in(folder / (model + ".json")), sizes) << model;
+  for (const fs::path& file : fs::directory_iterator(folder)) {
+    if (dense.contains(file.stem())) continue;
+    const bool mamba = file.stem().string().starts_with("nvidia");
+    EXPECT_THAT([&] { model_in(file); }, Refuses(mamba ? "Mamba layers" : "mixture-of-experts layers")) << file;
+  }
+}
+
+}  // namespace
+}  // namespace preheat
