@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include "cache_command.hpp"
 #include "commands.hpp"
 #include "preheat/files/installation.hpp"
 #include "preheat/report/report.hpp"
@@ -20,6 +21,8 @@ int main(int argc, char** argv) {
   RunCommands runs(app);
   add_plan_command(app, exit_code);
   add_report_command(app, exit_code);
+  add_explain_command(app, exit_code);
+  add_cache_command(app, exit_code);
 
   try {
     std::string mistake;

@@ -10,6 +10,7 @@ RunCommands::RunCommands(CLI::App& app) {
   add(app, Mode::run, "run", "Check the cluster, and compile all that the job will compile")
       ->usage("mpirun -n N preheat run [CONFIG] [OPTIONS] [-- COMMAND...]")
       ->footer("Example:\n  mpirun -n 8 preheat run job.yaml --out run -- python train.py --pp 4 --tp 2");
+  commands_[Mode::run]->add_flag("--force", request_.force, "Rehearse even if nothing has changed");
   add(app, Mode::verify, "verify", "Fail if the job would compile anything; keep nothing")
       ->usage("mpirun -n N preheat verify [CONFIG] [OPTIONS] -- COMMAND...")
       ->footer("Example:\n  mpirun -n 8 preheat verify job.yaml -- python train.py --pp 4 --tp 2");

@@ -10,6 +10,7 @@ preheat_add_folders(preheat
   device
   device/mpi
   health
+  manifest
   rehearsal
   run
 )

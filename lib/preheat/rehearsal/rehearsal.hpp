@@ -17,6 +17,8 @@ class Rehearsal {
   /// The prove pass alone, which keeps nothing.
   void verify();
 
+  /// This rank's folder for the agent's files. It goes when this object does.
+  const fs::path& scratch() const { return runner_.scratch(); }
   /// Every pass that there can be.
   static std::vector<const Pass*> passes();
 

@@ -16,6 +16,7 @@ namespace {
 /// Removes what an earlier run left in the rank's folder, which would pass for this run's.
 void remove_old_logs(const RunFolder& folder, int rank) {
   std::error_code error;
+  if (rank == 0) fs::remove(folder.manifest(), error);
   fs::remove(folder.timeline(rank), error);
   for (const Pass* pass : Rehearsal::passes()) fs::remove(folder.log(rank, pass->name), error);
 }
@@ -28,7 +29,10 @@ Phases::Phases(const RunRequest& request, const PhaseContext& context, RunFolder
 void Phases::run(Phase phase) {
   if (phase == Phase::setup) finish_setup();
   if (phase == Phase::health) check_health(context_);
+  if (phase == Phase::restore)
+    restored_ = restore_cache(context_.config, context_.cluster, fingerprint(), context_.journal);
   if (phase == Phase::compile) compile();
+  if (phase == Phase::publish) publish();
   if (phase == Phase::stage || phase == Phase::capture) {
     if (TorchPhases* torch = torch_phases()) phase == Phase::stage ? torch->stage(context_) : torch->capture(context_);
   }
@@ -62,10 +66,43 @@ void Phases::finish_setup() {
   if (!obstacle.empty()) journal.fail("command", obstacle, everywhere ? Fault::usage : Fault::own);
 }
 
+std::string Phases::reason_to_rehearse() {
+  if (request_.force) return "--force was given";
+  if (!restored_) return "no store was restored from";
+  if (std::string change = memory_->find_change(); !change.empty()) return change;
+  if (holds_snapshot(context_.config, context_.cluster, fingerprint(), *restored_, memory_->snapshot())) return {};
+  return "a node lacks part of what was compiled, or has another fingerprint";
+}
+
 void Phases::compile() {
+  Journal& journal = context_.journal;
+  const bool verifying = request_.mode == RunRequest::Mode::verify;
+  Environment variables = shared_;
+  variables.merge(portable_variables(context_.site));
+  memory_.emplace(context_, folder_, cache_, std::move(variables));
+  if (!verifying) {
+    const std::string reason = reason_to_rehearse();
+    if (reason.empty()) {
+      memory_->reuse();
+      journal.pass("unchanged", "nothing has changed since the last proof, and every node's cache verifies");
+      journal.state("compile.summary", "not rehearsed: nothing has changed since the last proof");
+      return;
+    }
+    if (context_.cluster.rank() == 0) journal.state("compile.reason", reason);
+    journal.progress("rehearsing, since " + reason);
+  }
+
   if (context_.cluster.leads_node()) cache_.prepare();
   Rehearsal rehearsal(context_, folder_, cache_, fingerprint(), shared_);
-  request_.mode == RunRequest::Mode::verify ? rehearsal.verify() : rehearsal.warm();
+  verifying ? rehearsal.verify() : rehearsal.warm();
+  rehearsed_ = true;
+  const bool passed = context_.cluster.world().all(!journal.failed());
+  memory_->collect(rehearsal.scratch(), fingerprint(), passed && !verifying);
+}
+
+void Phases::publish() {
+  const PublishResult published = publish_cache(context_.config, context_.cluster, fingerprint(), context_.journal);
+  if (rehearsed_) memory_->keep(published.snapshot);
 }
 
 TorchPhases* Phases::torch_phases() {

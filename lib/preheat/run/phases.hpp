@@ -5,7 +5,9 @@
 
 #include "preheat/cache/fingerprint.hpp"
 #include "preheat/cache/local_cache.hpp"
+#include "preheat/cache/store_phases.hpp"
 #include "preheat/device/phase_context.hpp"
+#include "preheat/manifest/memory.hpp"
 #include "preheat/report/run_folder.hpp"
 #include "preheat/run/request.hpp"
 #include "preheat/stage/torch_phases.hpp"
@@ -23,6 +25,9 @@ class Phases {
  private:
   void finish_setup();
   void compile();
+  /// Collective. Empty if the rehearsal can be skipped.
+  std::string reason_to_rehearse();
+  void publish();
   /// Collective. Null, with the reason in the journal, unless every rank has LibTorch.
   TorchPhases* torch_phases();
   const Fingerprint& fingerprint();
@@ -33,6 +38,9 @@ class Phases {
   LocalCache cache_;
   Environment shared_;
   std::optional<Fingerprint> fingerprint_;
+  std::optional<RestoreResult> restored_;
+  std::optional<RehearsalMemory> memory_;
+  bool rehearsed_ = false;
   std::unique_ptr<TorchPhases> torch_;
 };
 

@@ -30,6 +30,7 @@ Config resolve_config(const RunRequest& request, int world) {
 std::set<Phase> chosen_phases(const RunRequest& request, const Config& config) {
   std::set<Phase> configured = {Phase::setup};
   if (request.mode != RunRequest::Mode::verify) configured.insert(Phase::health);
+  if (request.mode == RunRequest::Mode::run && config.cache.store) configured.insert({Phase::restore, Phase::publish});
   if (!config.job.command.empty()) configured.insert(Phase::compile);
   if (config.model && request.mode != RunRequest::Mode::verify) configured.insert({Phase::stage, Phase::capture});
   if (request.phases.empty()) return configured;

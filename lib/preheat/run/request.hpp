@@ -19,6 +19,7 @@ struct RunRequest {
   std::vector<std::string> overrides;
   std::vector<std::string> command;  ///< Replaces job.command.
   std::vector<std::string> phases;   ///< Empty for all.
+  bool force = false;                ///< Rehearse even if nothing has changed.
   /// A mistake in the command line. It is refused by a run, so that it is said once and outdates the last verdict.
   std::string mistake;
 };

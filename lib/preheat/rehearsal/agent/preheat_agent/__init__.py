@@ -7,7 +7,7 @@ what PyTorch puts in a cache key.
 
 from types import ModuleType
 
-from preheat_agent import builds, distress, events, garbage, imports, settings
+from preheat_agent import builds, distress, events, garbage, imports, inputs, settings
 
 
 def start() -> None:
@@ -17,6 +17,8 @@ def start() -> None:
     imports.after("torch", _join_torch)
     imports.after("torch._dynamo", _join_dynamo)
     imports.after("torch._inductor.compile_fx", _join_inductor)
+    if settings.MODE == "record":
+        inputs.watch()
 
 
 def _join_torch(_torch: ModuleType) -> None:

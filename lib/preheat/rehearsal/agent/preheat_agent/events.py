@@ -7,7 +7,6 @@ import time
 from preheat_agent import settings
 
 _PATH = os.path.join(settings.PASS_FOLDER, "events")
-_open = os.open  # the job's own opens are watched, and these are not the job's
 _trainer = 0
 
 
@@ -15,7 +14,7 @@ def emit(kind: str, **fields: object) -> None:
     event = {"event": kind, "pass": settings.PASS, "time": time.time(), "pid": os.getpid(), **fields}
     line = json.dumps(event, ensure_ascii=False, default=str) + "\n"
     # Opened each time, since a job or a worker may close every descriptor that it does not know.
-    descriptor = _open(_PATH, os.O_WRONLY | os.O_APPEND)
+    descriptor = os.open(_PATH, os.O_WRONLY | os.O_APPEND)
     try:
         os.write(descriptor, line.encode(errors="replace"))
     finally:

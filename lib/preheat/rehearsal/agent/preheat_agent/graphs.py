@@ -10,7 +10,7 @@ from typing import Any
 
 from torch._guards import CompileContext, TracingContext
 
-from preheat_agent import events, imports
+from preheat_agent import events, imports, keys
 
 _functions: dict[int | None, str] = {}  # by Dynamo's frame number, since a backward graph has no frame of its own
 _lookup = threading.local()
@@ -44,6 +44,7 @@ def _load_with_key(load: Callable[..., Any], *args: Any, **options: Any) -> Any:
     start = time.monotonic()
     graph, info = load(*args, **options)
     fields = {"graph": _graph_name(options.get("is_backward", False)), "key": info["key"]}
+    keys.keep(fields["graph"], info["key"], info.get("components") or [], missed=graph is None)
     if graph is None:
         guarded = info.get("cache_status_detailed") == "guard_miss"
         _lookup.reason = "cached only for other input sizes" if guarded else "not in the cache"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from preheat_agent import events, settings
+from preheat_agent import events, inputs, settings
 
 _steps: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
@@ -30,6 +30,7 @@ def _pause() -> None:
     for stream in (sys.stdout, sys.stderr):
         if stream is not None and not stream.closed:
             stream.flush()
+    inputs.note_modules()
     events.emit("pause")
     while True:
         time.sleep(3600)

@@ -22,8 +22,6 @@ _SMALL_BYTES = 4096
 _BULK_BUDGET = 64 << 20
 _BUDGET = 240 << 20
 
-_open = os.open  # the job's own opens are watched, and these are not the job's
-
 
 def _claim_tape() -> str:
     """A wrapper script can run several distributed programs in turn. The n-th of each pass gets the n-th tape."""
@@ -49,8 +47,8 @@ class Slot:
 class Recorder:
     def __init__(self) -> None:
         path = _claim_tape()
-        self._index = _open(path + ".index", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._values = os.fdopen(_open(path + ".values", os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+        self._index = os.open(path + ".index", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._values = open(path + ".values", "wb")  # noqa: SIM115  (open until the process is ended)
         self._counts: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
 
@@ -87,8 +85,8 @@ class Player:
         self._lock = threading.Lock()
         if not os.path.exists(path + ".index"):
             return
-        self._values = os.fdopen(_open(path + ".values", os.O_RDONLY), "rb")
-        with os.fdopen(_open(path + ".index", os.O_RDONLY), "rb") as index:
+        self._values = open(path + ".values", "rb")  # noqa: SIM115  (open until the process is ended)
+        with open(path + ".index", "rb") as index:
             for key, position, offset, source in map(json.loads, index):
                 self._entries[key, position] = (offset, source)
 

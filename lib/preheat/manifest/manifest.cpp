@@ -1,0 +1,49 @@
+#include "preheat/manifest/manifest.hpp"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "preheat/report/names.hpp"
+
+namespace preheat {
+
+using nlohmann::json;
+
+constexpr int kFormat = 1;
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Input, states, stamp)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyPart, hash, text)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GraphKey, rank, graph, key, groups, missed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, command, launch, fingerprints, variables, reads_all_variables, inputs,
+                                   graphs, key_groups, snapshot)
+
+std::string render_manifest(const Manifest& manifest) {
+  json value = manifest;
+  value["format"] = kFormat;
+  return dump_json(value) + '\n';
+}
+
+Manifest parse_manifest(std::string_view text) {
+  const json value = json::parse(text);
+  if (value.at("format") != kFormat) {
+    throw std::runtime_error(
+        fmt::format("it has format {}, and this version reads format {}", value.at("format").dump(), kFormat));
+  }
+  return value.get<Manifest>();
+}
+
+void add_key_records(Manifest& manifest, const std::set<std::string>& records) {
+  std::map<std::tuple<std::string, std::string, std::string>, GraphKey> graphs;
+  for (const std::string& text : records) {
+    const json record = json::parse(text);
+    if (record.contains("group")) {
+      record.at("parts").get_to(manifest.key_groups[record.at("group")]);
+      continue;
+    }
+    const GraphKey graph = record;
+    graphs.try_emplace({graph.rank, graph.graph, graph.key}, graph).first->second.missed |= graph.missed;
+  }
+  for (auto& [identity, graph] : graphs) manifest.graphs.push_back(std::move(graph));
+}
+
+}  // namespace preheat

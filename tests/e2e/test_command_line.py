@@ -1,0 +1,116 @@
+"""The commands, their refusals, and the run folder."""
+
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+
+from support.workspace import SOURCE
+
+SETUP = ("--phases", "setup")
+
+
+def test_plan_shows_the_groups_without_a_launcher(workspace):
+    for line in (SOURCE / "tests/data/rank_groups.jsonl").read_text().splitlines():
+        case = json.loads(line)
+        config = workspace.write("job.json", json.dumps({"parallel": case["in"]}))
+        world = sum(map(len, case["out"]["tp"]))
+        plan = json.loads(workspace.run(["preheat", "plan", config, "--world", world, "--json"]).expect(0).stdout)
+        assert plan["groups"] == case["out"]
+
+
+@pytest.mark.parametrize("config", sorted((SOURCE / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_shipped_config_loads(workspace, config):
+    assert "phases: setup" in workspace.run(["preheat", "plan", config]).expect(0).stdout
+
+
+def test_the_report_has_the_contracts_members(workspace):
+    layout = {"parallel": {"pp": 2, "tp": 2, "order": "pp-tp", "virtual_stages": 2}}
+    workspace.launch(4, "run", *SETUP, settings=layout).expect(0)
+    report = json.loads((workspace.out / "report.json").read_text())
+    assert report == workspace.report()
+    assert (report["schema"], report["verdict"], report["world"], report["culprits"]) == (1, "pass", 4, [])
+    places = [
+        (rank["rank"], rank["pp"], rank["tp"], rank["cp"], rank["dp"], rank["stages"]) for rank in report["ranks"]
+    ]
+    assert places == [
+        (0, 0, 0, 0, 0, [0, 2]),
+        (1, 1, 0, 0, 0, [1, 3]),
+        (2, 0, 1, 0, 0, [0, 2]),
+        (3, 1, 1, 0, 0, [1, 3]),
+    ]
+    assert {rank["device"] for rank in report["ranks"]} == {"cpu"}
+    assert set(report["ranks"][3]["checks"][0]) >= {"phase", "name", "status", "detail"}
+    names = ["setup", "health", "restore", "compile", "gemm", "stage", "capture", "publish"]
+    assert [(phase["name"], phase["status"]) for phase in report["phases"]] == [
+        (name, "pass" if name == "setup" else "skip") for name in names
+    ]
+    assert report["compile"] == {"rehearsed": False, "graphs_compiled": 0, "kernels_built": 0}
+
+
+def test_a_world_that_does_not_fit_is_refused_once_with_the_sizes_that_would(workspace):
+    workspace.write("job.yaml", "# two by two\nparallel: {pp: 2, tp: 2}\n")
+    result = workspace.launch(3, "run", "job.yaml").expect(2)
+    assert result.output.count("job.yaml:2: the world has 3 ranks") == 1
+    assert "start 4, 8 or 12 ranks" in result.output
+    workspace.gate().expect(2)
+    assert workspace.culprits() == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--frobnicate"], "--frobnicate"),
+        (["missing.yaml"], "missing.yaml: No such file"),
+        (["--phases", "helth"], "did you mean health?"),
+        (["--set", "paralel.pp=2"], "did you mean parallel?"),
+        (["--set", "device=cuda"], "cuda"),
+        (["--", "no-such-program"], "no-such-program is not on the PATH"),
+        (["--", "train.py"], "use: -- python train.py"),
+        (["--", "torchrun", "--standalone", "--nnodes=1", "--nproc_per_node", "8", "a.py", "-x"], "-- python a.py -x"),
+    ],
+)
+def test_a_mistake_exits_2_and_outdates_the_last_verdict(workspace, arguments, message):
+    workspace.run(workspace.preheat("run", *SETUP)).expect(0)
+    assert message in workspace.run(["preheat", "run", "--out", workspace.out, *arguments]).expect(2).output
+    workspace.gate().expect(2)
+
+
+def test_a_missing_or_damaged_verdict_is_never_a_pass(workspace):
+    workspace.gate().expect(3)
+    workspace.launch(2, "run", *SETUP).expect(0)
+    report = workspace.out / "report.json"
+    report.write_text(report.read_text()[:-20])
+    assert "cannot be used" in workspace.gate().expect(3).stdout
+    report.unlink()
+    workspace.gate().expect(3)
+
+
+def test_a_run_folder_that_cannot_be_made_is_refused(workspace):
+    blocker = workspace.write("file", "")
+    assert "--out" in workspace.run(["preheat", "run", *SETUP, "--out", blocker / "run"]).expect(2).output
+
+
+def test_progress_is_a_live_line_on_a_terminal_and_plain_lines_in_a_log(workspace):
+    launch = ["mpirun", "-n", "2", *workspace.preheat("run", *SETUP)]
+    logged = workspace.run(launch).expect(0).stdout
+    assert "] setup\n" in logged
+    assert "\033" not in logged
+
+    screen, terminal = pty.openpty()
+    try:
+        environment = {**workspace.environment, "TERM": "xterm"}
+        subprocess.run(launch, stdin=subprocess.DEVNULL, stdout=terminal, env=environment, check=True, timeout=120)
+        assert "\r\033[Kpreheat: [" in os.read(screen, 1 << 16).decode()
+    finally:
+        os.close(screen)
+        os.close(terminal)
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (8, {"pp": 2, "tp": 2})], ids=["alone", "pp2-tp2-dp2"])
+def test_check_runs_the_built_in_model(workspace, ranks, layout):
+    workspace.launch(ranks, "check", settings={"parallel": layout}).expect(0)
+    passed = [phase["name"] for phase in workspace.report()["phases"] if phase["status"] == "pass"]
+    assert passed == ["setup", "health", "stage", "capture"]

@@ -1,0 +1,148 @@
+"""What a rehearsed job sees, and what it can harm. Shell jobs serve, with job.steps 0, since only the record pass matters."""
+
+import os
+import pwd
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.hosts import Hosts
+
+
+def shell_job(script, *arguments):
+    return ["sh", "-ec", script, "job", *arguments]
+
+
+def rehearse(workspace, command, ranks=1, env=None, **settings):
+    """Every such run fails in the end, since the job compiles nothing."""
+    settings = {"job.steps": 0, **settings}
+    return workspace.launch(ranks, "run", "--phases", "compile", settings=settings, command=command, env=env)
+
+
+def log(workspace, rank=0, name="record"):
+    return (workspace.out / f"ranks/{rank}/{name}.log").read_text()
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture
+def outside():
+    """A folder that is neither the job's nor a temporary one."""
+    with tempfile.TemporaryDirectory(dir=os.environ.get("PREHEAT_BUILD_DIR", Path.home())) as folder:
+        if any(Path(folder).is_relative_to(temporary) for temporary in ("/tmp", "/var/tmp", tempfile.gettempdir())):
+            pytest.skip("needs a writable folder that is not a temporary one")
+        yield Path(folder)
+
+
+def test_the_jobs_folder_is_untouched_and_each_pass_starts_from_it(workspace):
+    workspace.write("train.log", "yesterday\n")
+    workspace.write("checkpoints/old.pt", "weights")
+    before = contents(workspace.folder)
+    script = "cat train.log checkpoints/*; echo today > train.log; rm -r checkpoints; mkdir new; echo x > new/1.pt"
+    assert "compiled nothing" in rehearse(workspace, shell_job(script)).expect(1).stdout
+    assert contents(workspace.folder) == before
+    assert log(workspace) == log(workspace, name="replay") == "yesterday\nweights"
+
+
+def test_a_nodes_ranks_share_one_sandbox(workspace):
+    script = 'if [ "$RANK" = 0 ]; then echo hello > note; else until [ -s note ]; do sleep 0.05; done; cat note; fi'
+    rehearse(workspace, shell_job(script), ranks=2, timeouts={"compile": 60}).expect(1)
+    assert log(workspace, 1) == "hello\n"
+    assert not (workspace.folder / "note").exists()
+
+
+def test_writes_elsewhere_are_blocked_discarded_or_kept_as_configured(workspace, outside):
+    job = shell_job('echo result > "$1/file"; cat "$1/file"', outside)
+    blocked = rehearse(workspace, job).expect(1).stdout
+    assert f"{outside}/file" in blocked
+    assert "job.overlay" in blocked
+
+    rehearse(workspace, job, **{"job.overlay": [outside]})
+    assert log(workspace) == "result\n"
+    assert not (outside / "file").exists()
+
+    rehearse(workspace, job, **{"job.writable": [outside]})
+    assert (outside / "file").read_text() == "result\n"
+
+
+def test_without_a_sandbox_the_run_is_refused_until_the_setting_allows_it(workspace):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-Ur", "true"], check=False).returncode != 0:
+        pytest.skip("needs unshare and user namespaces, to take them away")
+    # What a cluster does when it turns namespaces off, but only inside a namespace of the test's own.
+    forbid = ["unshare", "-Ur", "sh", "-c", 'echo 0 > /proc/sys/user/max_mnt_namespaces && exec "$@"', "sh"]
+
+    def run(**settings):
+        job = shell_job("touch trace")
+        launch = workspace.preheat("run", "--phases", "compile", settings={"job.steps": 0, **settings}, command=job)
+        return workspace.run([*forbid, "mpirun", "-n", 1, *launch])
+
+    assert "job.sandbox=false" in run().expect(2).stdout
+    assert not (workspace.folder / "trace").exists()
+    run(**{"job.sandbox": False}).expect(1)
+    assert (workspace.folder / "trace").exists()
+
+
+def test_the_sandbox_needs_no_root(workspace):
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-Ur", "true"], check=False).returncode != 0:
+        pytest.skip("needs unshare and user namespaces")
+    # A user namespace makes the test an ordinary user without capabilities, who still owns the test's files.
+    nobody = pwd.getpwnam("nobody")
+    become = ["unshare", f"--map-user={nobody.pw_uid}", f"--map-group={nobody.pw_gid}"]
+    settings = {"job.steps": 0, "cache.allow_other_writers": True}
+    launch = workspace.preheat("run", "--phases", "compile", settings=settings, command=shell_job("id -u > who; id -u"))
+    assert "compiled nothing" in workspace.run([*become, "mpirun", "-n", 2, *launch]).expect(1).stdout
+    assert log(workspace, 1) == f"{nobody.pw_uid}\n"
+    assert not (workspace.folder / "who").exists()
+
+
+def test_arguments_arrive_intact_and_env_sh_is_safe_with_any_path(workspace):
+    words = ["two words", "it's", '"quoted"', "$HOME", "`id`", "--", "", "naïve\nline"]
+    cache = workspace.root / "a 'cache' `touch pwned` $(touch pwned)"
+    rehearse(workspace, shell_job('printf "[%s]" "$@"', *words), **{"cache.local": str(cache).replace("$", "$$")})
+    assert log(workspace) == "".join(f"[{word}]" for word in words)
+    sourced = workspace.run(["sh", "-c", '. "$0"; printf %s "$TORCHINDUCTOR_CACHE_DIR"', workspace.out / "env.sh"])
+    assert sourced.expect(0).stdout == str(cache / "inductor")
+    assert not (workspace.folder / "pwned").exists()
+
+
+def variables(text):
+    return dict(line.split("=", 1) for line in text.split("\0") if line)
+
+
+def test_the_job_looks_as_under_torchrun_on_every_host(workspace):
+    workspace.environment["ONLY_ON_RANK_0"] = "forwarded"
+    with Hosts(2) as hosts:
+        settings = {"job.steps": 0, "cache.local": hosts.local / "cache"}
+        launch = workspace.preheat("run", "--phases", "compile", settings=settings, command=["env", "-0"])
+        workspace.run(hosts.mpirun(["n1", "n1", "n2", "n2"], launch)).expect(1)
+    seen = variables(log(workspace, 3))
+    expected = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "1"}
+    expected |= {"MASTER_ADDR": "n1", "ONLY_ON_RANK_0": "forwarded", "PWD": str(workspace.folder)}
+    expected |= {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PATH": workspace.environment["PATH"]}
+    assert {name: seen.get(name) for name in expected} == expected
+    assert not [name for name in seen if name.startswith(("OMPI_", "PMIX_"))]
+
+
+def test_the_launchers_binding_changes_nothing_that_the_job_sees(workspace):
+    def seen(binding):
+        job = shell_job('echo "$OMP_NUM_THREADS"; grep Cpus_allowed_list /proc/self/status')
+        launch = workspace.preheat("run", "--phases", "compile", settings={"job.steps": 0}, command=job)
+        workspace.run(["mpirun", "-n", 1, "--bind-to", binding, *launch]).expect(1)
+        return log(workspace), (workspace.out / "env.sh").read_text()
+
+    assert seen("core") == seen("none")
+
+
+def test_the_users_own_seed_threads_and_sitecustomize_stand(workspace, observer):
+    observer.equip(workspace)
+    job = ["python", "-c", "import os; print(os.environ['OBSERVER_SITE_RAN'])"]
+    rehearse(workspace, job, env={"PYTHONHASHSEED": "7", "OMP_NUM_THREADS": "3"})
+    assert log(workspace) == "yes\n"
+    script = (workspace.out / "env.sh").read_text()
+    assert "export PYTHONHASHSEED=7\n" in script
+    assert "export OMP_NUM_THREADS=3\n" in script

@@ -1,0 +1,45 @@
+"""Small jobs for the tests to rehearse."""
+
+import shutil
+import textwrap
+
+from support.workspace import SOURCE
+
+# Its one graph is a bare matrix product, for which Inductor builds no kernel, so a pass takes seconds.
+TINY = """
+import os, sys, time
+import torch
+import torch.distributed as dist
+
+rank, in_pass = int(os.environ["RANK"]), os.environ.get("PREHEAT_REHEARSAL")
+width = 8
+dist.init_process_group("gloo")
+{before}
+weight = torch.nn.Parameter(torch.ones(width, width))
+optimizer = torch.optim.SGD([weight], lr=0.01)
+product = {compile}(lambda x: x @ weight)
+for step in range({steps}):
+{each_step}
+    product(torch.ones(4, width)).sum().backward()
+    dist.all_reduce(weight.grad)
+    optimizer.step()
+    optimizer.zero_grad()
+dist.destroy_process_group()
+"""
+
+
+def write_tiny_job(workspace, before="", each_step="", steps=6, compiled=True):
+    """Returns its command. `before` and `each_step` are Python, which sees `rank`, `step` and `in_pass`."""
+    source = TINY.format(
+        before=textwrap.dedent(before),
+        each_step=textwrap.indent(textwrap.dedent(each_step), "    "),
+        steps=steps,
+        compile="torch.compile" if compiled else "",
+    )
+    workspace.write("tiny.py", source)
+    return ["python", "tiny.py"]
+
+
+def copy_example(workspace):
+    for name in ("train.py", "model.py"):
+        shutil.copy(SOURCE / "examples" / name, workspace.folder)

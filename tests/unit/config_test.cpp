@@ -1,0 +1,110 @@
+#include "preheat/config/config.hpp"
+
+#include <fmt/format.h>
+
+#include "support/scratch_folder.hpp"
+#include "support/usage_error.hpp"
+
+namespace preheat {
+namespace {
+
+using testing::ElementsAre;
+
+void expect_refusal(const std::string& yaml, const std::string& message) {
+  EXPECT_THAT([&] { config_from(yaml); }, Refuses(message)) << yaml;
+}
+
+TEST(Config, AnEmptyFileGivesTheDefaults) {
+  const Config config = config_from("# nothing\n");
+  EXPECT_EQ(config.parallel.pp, 1);
+  EXPECT_FALSE(config.parallel.dp);
+  EXPECT_EQ(config.job.steps, 4);
+  EXPECT_TRUE(config.job.sandbox);
+  EXPECT_EQ(config.cache.local, fmt::format("/tmp/preheat-{}", ::getuid()));
+  EXPECT_EQ(config.timeouts.heartbeat, Seconds(60));
+  EXPECT_EQ(config.timeouts.of(Phase::compile), Seconds(3600));
+}
+
+TEST(Config, ReadsAsPeopleWrite) {
+  const std::string clean = "parallel: {pp: 2, tp: 1024}\njob: {sandbox: false}\ntimeouts: {compile: 5400}";
+  const auto meaning = [](const std::string& yaml) {
+    Config config = config_from(yaml);
+    config.origins.clear();
+    return encode_config(config);
+  };
+  for (
+      const char* variant : {
+          "\xEF\xBB\xBFparallel:\r\n  pp: '2'  # two\r\n  tp: 1_024\r\njob:\r\n  sandbox: No\r\ntimeouts:\r\n  "
+          "compile: 90m\r\n",
+          R"({"parallel": {"pp": 2.0, "tp": 1.024e3, "dp": "AUTO"}, "job": {"sandbox": false}, "timeouts": {"compile": "1h30m"}})",
+          "---\nparallel: {<<: {pp: 4, tp: 1024}, pp: 2, order: [TP, cp, dp, pp]}\njob: {sandbox: off, steps: }\n"
+          "timeouts: {compile: 1.5 H}\n",
+      }) {
+    EXPECT_EQ(meaning(variant), meaning(clean)) << variant;
+  }
+}
+
+TEST(Config, PathsAreRelativeToTheConfigAndExpanded) {
+  ::setenv("PREHEAT_TEST_SCRATCH", "/scratch/zoë", 1);
+  EXPECT_THAT(config_from("job: {overlay: [logs/, ../data, '${PREHEAT_TEST_SCRATCH}/x', a$$b]}").job.overlay,
+              ElementsAre("/jobs/logs", "/data", "/scratch/zoë/x", "/jobs/a$b"));
+  expect_refusal("job: {overlay: $PREHEAT_TEST_UNSET/x}", "uses $PREHEAT_TEST_UNSET, which is not set");
+}
+
+TEST(Config, ACommandsWordsStayAsWritten) {
+  EXPECT_THAT(config_from("job: {command: [python, --lr, 1e-3, 010, $HOME, 'a b', no]}").job.command,
+              ElementsAre("python", "--lr", "1e-3", "010", "$HOME", "a b", "no"));
+}
+
+TEST(Config, AMistakeGetsItsLineAndCause) {
+  expect_refusal("device: cpu\nparalel: {}", "job.yaml:2: paralel is not a known key; did you mean parallel?");
+  expect_refusal("parallel:\n  pp: 2\n  pp: 4", "job.yaml:3: parallel.pp is given twice");
+  expect_refusal("parallel:\n  pp: 2\n\ttp: 2", "job.yaml:3: this line is indented with a tab");
+  expect_refusal("parallel:\n\tpp: 2", "job.yaml:2: this line is indented with a tab");
+  expect_refusal("parallel: {pp: 1.5}", "parallel.pp is '1.5', but must be a whole number");
+  expect_refusal("parallel: {pp: 0}", "must be at least 1");
+  expect_refusal("parallel: {pp: 1e30}", "does not fit in 64 bits");
+  expect_refusal("parallel: {pp: [2]}", "must be a single value, not a list");
+  expect_refusal("parallel: {order: tp-tp}", "names tp twice");
+  expect_refusal("parallel: 4", "parallel must be a map");
+  expect_refusal("device: gpu", "device cannot be 'gpu'");
+  expect_refusal("timeouts: {compile: soon}", "must be a time such as 90s");
+  expect_refusal("job: {command: python train.py}", "must be a list");
+  expect_refusal("job: {steps: 1\n", "not valid YAML");
+  expect_refusal("device: cpu\n---\ndevice: cuda", "job.yaml:3: a second YAML document");
+}
+
+TEST(Config, LimitsSizeNestingAndAliases) {
+  expect_refusal(std::string(300 << 10, '#'), "at most 256 KiB");
+  expect_refusal("job: " + std::string(100, '[') + std::string(100, ']'), "nested more than 32 levels");
+  expect_refusal("job: &self [*self]", "nested more than 32 levels");
+  std::string bomb = "a0: &a0 [x, x]\n";
+  for (int i = 1; i < 30; ++i) bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}]\n", i, i - 1);
+  expect_refusal(bomb, "with its aliases expanded");
+}
+
+TEST(Config, OverridesWinAndAreBlamedAsSuch) {
+  const ScratchFolder folder;
+  const fs::path file = folder.write("job.yaml", "parallel: {pp: 2, tp: 2}");
+  const Config config = load_config(file, {"parallel.pp=4", "job.command=[python, a=b.py]", "cache.local=here"});
+  EXPECT_EQ(config.parallel.pp, 4);
+  EXPECT_EQ(config.parallel.tp, 2);
+  EXPECT_THAT(config.job.command, ElementsAre("python", "a=b.py"));
+  EXPECT_EQ(config.cache.local, fs::current_path() / "here");
+  EXPECT_THAT([&] { load_config(file, {"parallel.pp=many"}); }, Refuses("--set: parallel.pp is 'many'"));
+  EXPECT_THAT([&] { load_config(file, {"parallel.pp"}); }, Refuses("key.path=value"));
+}
+
+TEST(Config, SurvivesTheTripToOtherRanks) {
+  Config config = config_from("device: cpu\nparallel: {pp: 2, dp: 3, order: pp-dp}\ntimeouts: {health: 7s}");
+  config.job.command = {"python", "\xff not UTF-8"};
+  const Config copy = decode_config(encode_config(config));
+  EXPECT_EQ(copy.device, DeviceChoice::cpu);
+  EXPECT_EQ(copy.parallel.dp, 3);
+  EXPECT_THAT(copy.parallel.order, ElementsAre(Axis::pp, Axis::dp));
+  EXPECT_EQ(copy.job.command, config.job.command);
+  EXPECT_EQ(copy.timeouts.of(Phase::health), Seconds(7));
+}
+
+}  // namespace
+}  // namespace preheat
