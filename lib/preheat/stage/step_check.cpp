@@ -19,8 +19,11 @@ struct Tolerance {
   double tensor;
 };
 
-constexpr Tolerance tolerance_for(Precision precision) {
-  return precision == Precision::bf16 ? Tolerance{0.02, 0.1} : Tolerance{1e-4, 1e-3};
+Tolerance tolerance_for(const ModelConfig& model) {
+  if (model.dtype == Precision::fp32) return {1e-4, 1e-3};
+  // Each layer rounds anew, so the error grows as a random walk does.
+  constexpr double kShallowLayers = 32;
+  return {0.02, 0.1 * std::sqrt(std::max(1.0, static_cast<double>(model.layers) / kShallowLayers))};
 }
 
 // A gradient that cancels to almost nothing still has the rounding errors of its terms. So it is measured against no
@@ -54,9 +57,10 @@ class Comparison {
     const double error = distance == 0 ? 0 : std::sqrt(distance / scale);
     largest_error = std::max(largest_error, error);
     if (error <= tolerance || (symptom && symptom->depth <= depth)) return;
-    symptom = Symptom{fmt::format("{} differs from the unsharded model's by {:.2g} of its norm; rounding explains {}",
-                                  what, error, tolerance),
-                      depth};
+    symptom =
+        Symptom{fmt::format("{} differs from the unsharded model's by {:.2g} of its norm; rounding explains {:.2g}",
+                            what, error, tolerance),
+                depth};
   }
 
   std::optional<Symptom> symptom;
@@ -64,7 +68,7 @@ class Comparison {
 };
 
 Comparison compare(ShardedModel& model, const PassResults& passes, const UnshardedResults& expected) {
-  const Tolerance tolerance = tolerance_for(model.config().dtype);
+  const Tolerance tolerance = tolerance_for(model.config());
   const int64_t stages = model.grid().stage_count();
   Comparison comparison;
   for (const auto& [pass, values] : expected.passes) {
