@@ -52,6 +52,11 @@ def test_bad_usage(workspace, words, message):
     assert message in workspace.run(["preheat", "cache", *words]).expect(2).output
 
 
+def test_a_config_needs_no_home_variable(workspace):
+    config = workspace.write("job.yaml", "parallel: {pp: 2}")
+    workspace.run(["env", "-u", "HOME", "preheat", "plan", config, "--world", "2"]).expect(0)
+
+
 def test_a_flipped_byte_is_reported_set_aside_and_rebuilt(workspace):
     files = make_files(4, MEGABYTE)
     publish(workspace, files)

@@ -1,10 +1,13 @@
 #include "preheat/config/cache.hpp"
 
 #include <fmt/format.h>
+#include <pwd.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstdlib>
 
 #include "preheat/config/encoding.hpp"
 #include "preheat/files/files.hpp"
@@ -21,6 +24,17 @@ bool overlap(const fs::path& one, const fs::path& other) { return is_within(one,
 bool is_variable_name(const std::string& word) {
   const auto allowed = [](unsigned char letter) { return std::isalnum(letter) != 0 || letter == '_'; };
   return !word.empty() && std::isdigit(static_cast<unsigned char>(word[0])) == 0 && std::ranges::all_of(word, allowed);
+}
+
+/// Nothing for a user with no home, as in some containers.
+std::optional<fs::path> default_store() {
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || *home == '\0') {
+    const passwd* user = ::getpwuid(::geteuid());
+    if (user == nullptr) return std::nullopt;
+    home = user->pw_dir;
+  }
+  return (fs::absolute(home) / ".cache/preheat").lexically_normal();
 }
 
 /// An item of `[VARIABLE]`, or a member of `{VARIABLE: PATH}` or `{VARIABLE: {path: PATH, entry_depth: N}}`.
@@ -62,15 +76,15 @@ void add_folder(CacheConfig& config, const Setting& item, ListedFolder folder) {
 
 CacheConfig read_cache(const Setting& section) {
   section.allow_keys({"local", "store", "folders", "allow_other_writers"});
-  const auto or_default = [&](const std::string& key, const char* otherwise) {
-    const Setting* given = section.find(key);
-    return given != nullptr ? *given : argument_setting("cache." + key, otherwise);
-  };
-  CacheConfig config{.local = or_default("local", "/tmp/preheat-$UID").file_path()};
-  if (const Setting store = or_default("store", "~/.cache/preheat"); !store.is("none")) {
-    config.store = store.file_path();
-    if (*config.store == config.local) store.fail("is the same folder as cache.local; give each its own");
+  const Setting* local = section.find("local");
+  CacheConfig config{
+      .local = (local != nullptr ? *local : argument_setting("cache.local", "/tmp/preheat-$UID")).file_path()};
+  if (const Setting* store = section.find("store"); store == nullptr) {
+    config.store = default_store();
+  } else if (!store->is("none")) {
+    config.store = store->file_path();
   }
+  if (config.store == config.local) section.fail("has the same folder for local and store; give each its own");
   if (const Setting* folders = section.find("folders")) {
     const bool is_map = folders->kind == Setting::Kind::map;
     for (const Setting& item : is_map ? std::span(folders->children) : folders->items()) {
