@@ -48,8 +48,7 @@ void Conclusion::hear(int rank, std::string_view events) {
   }
 }
 
-std::map<int, int64_t> Conclusion::newly_silent(const Timeouts& timeouts) {
-  const auto now = Deadline::Clock::now();
+std::map<int, int64_t> Conclusion::newly_silent(const Timeouts& timeouts, Deadline::Clock::time_point now) {
   const bool answers_late = answers_due_ && answers_due_->passed() && !signalled_;
   std::map<int, int64_t> silent;
   for (const int rank : awaited_) {

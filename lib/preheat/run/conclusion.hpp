@@ -23,7 +23,7 @@ class Conclusion {
   void expect_all();
   void hear(int rank, std::string_view events);
   /// The ranks that have just passed the heartbeat limit, or failed to answer a stop, and the last beat of each.
-  std::map<int, int64_t> newly_silent(const Timeouts& timeouts);
+  std::map<int, int64_t> newly_silent(const Timeouts& timeouts, Deadline::Clock::time_point now);
 
   /// Whether some rank is silent or has left early, so that the others must be stopped.
   bool troubled() const { return troubled_; }

@@ -84,7 +84,7 @@ void Watch::connect(const Communicator& world) {
   const std::scoped_lock lock(mutex_);
   world_ = world;
   control_ = std::move(control);
-  lead_deadline_ = Deadline::after(timeouts_.heartbeat);
+  lead_heard_ = Deadline::Clock::now();
   if (conclusion_) conclusion_->expect_all();
 }
 
@@ -153,12 +153,13 @@ void Watch::watch() {
   }
 }
 
-/// A process that was stopped must not take its own deafness for the silence of the others.
+/// A process that was stopped must not take its own deafness for the silence of the others. Silence is judged as of
+/// the time taken here, since a stop can also fall later in the tick.
 void Watch::notice_freeze() {
   const auto now = Deadline::Clock::now();
   const Seconds gap = now - std::exchange(last_tick_, now);
   if (gap < beat_interval(timeouts_) + Seconds(0.5)) return;
-  lead_deadline_ = Deadline::after(timeouts_.heartbeat);
+  lead_heard_ = Deadline::Clock::now();
   if (conclusion_) conclusion_->expect_all();
   if (gap > timeouts_.heartbeat - beat_interval(timeouts_)) {
     journal_.write({{"event", "frozen"}, {"seconds", gap.count()}});
@@ -196,11 +197,11 @@ void Watch::follow() {
     return;
   }
   for (const ControlChannel::Message& message : control_->collect()) {
-    lead_deadline_ = Deadline::after(timeouts_.heartbeat);
+    lead_heard_ = Deadline::Clock::now();
     obey(message.bytes);
   }
   if (exit_code_) return;
-  if (lead_deadline_.passed() && !leave_at_) {
+  if (last_tick_ - lead_heard_ > timeouts_.heartbeat && !leave_at_) {
     journal_.write({{"event", "silent"}, {"rank", 0}, {"last_beat", lead_beats_}});
     end(Ending::stopped);
     if (launch_.rank == 1) Conclusion::announce_lost_lead(folder_);
@@ -216,7 +217,7 @@ void Watch::lead() {
   };
   if (control_) {
     for (const ControlChannel::Message& message : control_->collect()) conclusion_->hear(message.peer, message.bytes);
-    for (const auto& [rank, last_beat] : conclusion_->newly_silent(timeouts_)) {
+    for (const auto& [rank, last_beat] : conclusion_->newly_silent(timeouts_, last_tick_)) {
       journal_.write({{"event", "silent"}, {"rank", rank}, {"last_beat", last_beat}});
     }
   }

@@ -67,7 +67,7 @@ class Watch {
   std::unique_ptr<ControlChannel> control_;
   Deadline phase_deadline_ = Deadline::after({});
   Deadline next_beat_ = Deadline::after({});
-  Deadline lead_deadline_ = Deadline::after({});  ///< Rank 0 counts as silent from then on.
+  Deadline::Clock::time_point lead_heard_;
   Deadline in_touch_until_ = Deadline::after({});
   std::optional<Deadline> leave_at_;
   Deadline::Clock::time_point last_tick_ = Deadline::Clock::now();
