@@ -106,7 +106,9 @@ def bandwidth(report: Report, work: Path) -> None:
         for name, rate in map(str.split, plain.splitlines()):
             ratios.setdefault(name, []).append(measured[name]["bus_bandwidth"] / float(rate))
     for name, values in ratios.items():
-        report.at_least(f"{name} bandwidth against a plain MPI loop, 2 ranks", statistics.median(values), 0.9, "x")
+        ratio = statistics.median(values)
+        report.figure(f"{name} bandwidth against a plain MPI loop, 2 ranks", ratio, "x")
+        report.at_most(f"{name}: the difference, either way", 100 * abs(ratio - 1), 10, "%")
 
 
 def run(report: Report) -> None:
