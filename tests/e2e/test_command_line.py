@@ -114,3 +114,15 @@ def test_check_runs_the_built_in_model(workspace, ranks, layout):
     workspace.launch(ranks, "check", settings={"parallel": layout}).expect(0)
     passed = [phase["name"] for phase in workspace.report()["phases"] if phase["status"] == "pass"]
     assert passed == ["setup", "health", "stage", "capture"]
+
+
+def test_plan_has_the_batch_ramp_and_the_capture_plan(workspace):
+    def plan(*options):
+        words = ["preheat", "plan", SOURCE / "configs/speedrun.yaml", "--world", 1, "--json", *options]
+        batch = "batch={micro_batch: 2, seq_len: 128, total_tokens: 2048, warmup_steps: 14, steps: 20}"
+        return json.loads(workspace.run([*words, "--set", batch]).expect(0).stdout)
+
+    planned = plan()
+    assert planned["batch"]["accum_by_step"] == [1, 2, 2, 2, 3, 4, 4, 4, 5, 6, 6, 6, 7, 8, 8]
+    assert planned["capture"]["steps"] == [0, 1, 2, 3, 400, 401, 800, 801, 1260, 1261]
+    assert plan("--set", "device=xla")["batch"]["accum_by_step"] == [8]

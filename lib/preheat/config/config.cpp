@@ -10,7 +10,7 @@ std::string Config::locate(const UsageError& error) const {
 }
 
 Config read_config(const Setting& root) {
-  root.allow_keys({"device", "parallel", "job", "cache", "health", "model", "batch", "timeouts"});
+  root.allow_keys({"device", "parallel", "job", "cache", "health", "model", "batch", "capture", "timeouts"});
   const Setting absent;
   const auto section = [&](std::string_view key) -> const Setting& {
     const Setting* found = root.find(key);
@@ -18,7 +18,7 @@ Config read_config(const Setting& root) {
   };
   Config config;
   if (const Setting* device = root.find("device")) {
-    constexpr std::array<std::string_view, 3> kNames = {"auto", "cpu", "cuda"};
+    constexpr std::array<std::string_view, 4> kNames = {"auto", "cpu", "cuda", "xla"};
     config.device = static_cast<DeviceChoice>(device->choice(kNames));
   }
   config.parallel = read_parallel(section("parallel"));
@@ -27,6 +27,8 @@ Config read_config(const Setting& root) {
   config.health = read_health(section("health"));
   if (const Setting* model = root.find("model")) config.model = read_model(*model);
   if (const Setting* batch = root.find("batch")) config.batch = read_batch(*batch);
+  if (config.batch && config.device == DeviceChoice::xla) config.batch->static_graph = true;
+  if (const Setting* capture = root.find("capture")) config.capture = read_capture(*capture);
   config.timeouts = read_timeouts(section("timeouts"));
   config.origins = root.origins();
   return config;
@@ -38,7 +40,7 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
   return read_config(root);
 }
 
-PREHEAT_ENCODE(Config, device, parallel, job, cache, health, model, batch, timeouts, origins)
+PREHEAT_ENCODE(Config, device, parallel, job, cache, health, model, batch, capture, timeouts, origins)
 
 std::string encode_config(const Config& config) {
   std::string bytes;

@@ -8,6 +8,7 @@
 
 #include "preheat/config/batch.hpp"
 #include "preheat/config/cache.hpp"
+#include "preheat/config/capture.hpp"
 #include "preheat/config/error.hpp"
 #include "preheat/config/health.hpp"
 #include "preheat/config/job.hpp"
@@ -17,7 +18,8 @@
 
 namespace preheat {
 
-enum class DeviceChoice { automatic, cpu, cuda };
+/// A run can be planned for xla, but not run on it.
+enum class DeviceChoice { automatic, cpu, cuda, xla };
 
 /// A whole config, checked, with its defaults filled in and its paths absolute.
 struct Config {
@@ -28,6 +30,7 @@ struct Config {
   HealthConfig health;
   std::optional<ModelConfig> model;
   std::optional<BatchConfig> batch;
+  std::optional<CaptureConfig> capture;
   Timeouts timeouts;
   std::map<std::string, std::string> origins;  ///< Where each key was written.
 

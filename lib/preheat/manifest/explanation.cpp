@@ -50,7 +50,7 @@ void compare_commands(std::span<const std::string> first, std::span<const std::s
   add(start, first.size() - tail, second.size() - tail);
 }
 
-Parts parts_of(const Manifest& manifest, const GraphKey& graph) {
+Parts parts_of(const Manifest& manifest, const KeyedGraph& graph) {
   Parts parts;
   for (const std::string& group : graph.groups) {
     const auto found = manifest.key_groups.find(group);
@@ -100,9 +100,9 @@ std::string differing_parts(const Parts& before, const Parts& now) {
 /// A graph keeps its number through an edit, and not its line.
 std::string_view without_place(std::string_view graph) { return graph.substr(0, graph.find(" of ")); }
 
-std::string why_missed(const Manifest& first, const Manifest& second, const GraphKey& graph) {
-  const GraphKey* earlier = nullptr;
-  for (const GraphKey& other : first.graphs) {
+std::string why_missed(const Manifest& first, const Manifest& second, const KeyedGraph& graph) {
+  const KeyedGraph* earlier = nullptr;
+  for (const KeyedGraph& other : first.graphs) {
     if (other.key == graph.key)
       return "its key is the same, so the entry was not in the cache, or was for other input sizes";
     if (other.rank == graph.rank && without_place(other.graph) == without_place(graph.graph)) earlier = &other;
@@ -114,7 +114,7 @@ std::string why_missed(const Manifest& first, const Manifest& second, const Grap
 
 void compare_graphs(const Manifest& first, const Manifest& second, Differences& found) {
   std::map<std::string, std::vector<int>> ranks_by_text;
-  for (const GraphKey& graph : second.graphs) {
+  for (const KeyedGraph& graph : second.graphs) {
     if (!graph.missed) continue;
     ranks_by_text[fmt::format("{}: {}", graph.graph, why_missed(first, second, graph))].push_back(
         std::stoi(graph.rank));

@@ -13,7 +13,7 @@ constexpr int kFormat = 1;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Input, states, stamp)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyPart, hash, text)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GraphKey, rank, graph, key, groups, missed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyedGraph, rank, graph, key, groups, missed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, command, launch, fingerprints, variables, reads_all_variables, inputs,
                                    graphs, key_groups, snapshot)
 
@@ -33,14 +33,14 @@ Manifest parse_manifest(std::string_view text) {
 }
 
 void add_key_records(Manifest& manifest, const std::set<std::string>& records) {
-  std::map<std::tuple<std::string, std::string, std::string>, GraphKey> graphs;
+  std::map<std::tuple<std::string, std::string, std::string>, KeyedGraph> graphs;
   for (const std::string& text : records) {
     const json record = json::parse(text);
     if (record.contains("group")) {
       record.at("parts").get_to(manifest.key_groups[record.at("group")]);
       continue;
     }
-    const GraphKey graph = record;
+    const KeyedGraph graph = record;
     graphs.try_emplace({graph.rank, graph.graph, graph.key}, graph).first->second.missed |= graph.missed;
   }
   for (auto& [identity, graph] : graphs) manifest.graphs.push_back(std::move(graph));

@@ -20,7 +20,7 @@ struct KeyPart {
   std::string text;  ///< The start of its value.
 };
 
-struct GraphKey {
+struct KeyedGraph {
   std::string rank;
   std::string graph;  ///< "backward graph 0/0 of forward (model.py:12)".
   std::string key;
@@ -36,7 +36,7 @@ struct Manifest {
   std::map<std::string, std::string> variables;               ///< A digest of each value, which may be a secret.
   bool reads_all_variables = false;
   std::map<std::string, Input> inputs;  ///< By input name: see inputs.hpp.
-  std::vector<GraphKey> graphs;
+  std::vector<KeyedGraph> graphs;
   std::map<std::string, std::map<std::string, KeyPart>> key_groups;
   std::string snapshot;  ///< The store's name for the cache entries that the proof had. Empty if it was not proven.
 };

@@ -135,7 +135,7 @@ void RehearsalMemory::reuse() {
   if (!remembered_) return;
   Manifest manifest = *remembered_;
   manifest.command = current_.command;
-  for (GraphKey& graph : manifest.graphs) graph.missed = false;
+  for (KeyedGraph& graph : manifest.graphs) graph.missed = false;
   replace_file(folder_.manifest(), render_manifest(manifest));
 }
 

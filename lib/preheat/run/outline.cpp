@@ -4,6 +4,8 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "preheat/plan/batch_ramp.hpp"
+#include "preheat/plan/capture_plan.hpp"
 #include "preheat/report/folding.hpp"
 #include "preheat/report/names.hpp"
 
@@ -44,6 +46,8 @@ std::string group_lines(const RankGrid& grid) {
   return text;
 }
 
+std::string paragraph(const std::vector<std::string>& lines) { return fmt::format("\n{}\n", fmt::join(lines, "\n")); }
+
 }  // namespace
 
 Outline::Outline(const RunRequest& request, int world)
@@ -52,10 +56,13 @@ Outline::Outline(const RunRequest& request, int world)
       phases_(chosen_phases(request, config_)) {}
 
 std::string Outline::text() const {
-  return fmt::format("{}: pp {} x tp {} x cp {} x dp {}, {}\nphases: {}\n\n{}\n{}", counted(grid_.world(), "rank"),
-                     grid_.size(Axis::pp), grid_.size(Axis::tp), grid_.size(Axis::cp), grid_.size(Axis::dp),
-                     counted(grid_.stage_count(), "stage"), fmt::join(names(phases_), ", "), rank_table(grid_),
-                     group_lines(grid_));
+  std::string text = fmt::format("{}: pp {} x tp {} x cp {} x dp {}, {}\nphases: {}\n\n{}\n{}",
+                                 counted(grid_.world(), "rank"), grid_.size(Axis::pp), grid_.size(Axis::tp),
+                                 grid_.size(Axis::cp), grid_.size(Axis::dp), counted(grid_.stage_count(), "stage"),
+                                 fmt::join(names(phases_), ", "), rank_table(grid_), group_lines(grid_));
+  if (config_.batch) text += paragraph(plan_lines(BatchRamp(*config_.batch, grid_.size(Axis::dp))));
+  if (config_.capture) text += paragraph(plan_lines(plan_capture(*config_.capture)));
+  return text;
 }
 
 std::string Outline::json() const {
@@ -66,6 +73,8 @@ std::string Outline::json() const {
     for (const Axis axis : kAxes) entry[name(axis)] = grid_.coordinate(rank, axis);
     plan["ranks"].push_back(std::move(entry));
   }
+  if (config_.batch) plan["batch"] = plan_json(BatchRamp(*config_.batch, grid_.size(Axis::dp)));
+  if (config_.capture) plan["capture"] = plan_json(plan_capture(*config_.capture));
   return dump_json(plan) + '\n';
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "preheat/plan/batch_ramp.hpp"
+#include "preheat/plan/capture_plan.hpp"
 #include "preheat/plan/model_plan.hpp"
 #include "preheat/rehearsal/command.hpp"
 
@@ -20,6 +22,8 @@ Config resolve_config(const RunRequest& request, int world) {
     const RankGrid grid(config.parallel, world > 0 ? world : smallest_world(config.parallel));
     if (request.mode == RunRequest::Mode::check && !config.model) config.model = builtin_model(grid, config.parallel);
     if (config.model) check_model_fits(*config.model, config.batch, grid);
+    if (config.batch) std::ignore = BatchRamp(*config.batch, grid.size(Axis::dp));
+    if (config.capture) plan_capture(*config.capture);
   } catch (const UsageError& error) {
     throw UsageError(config.locate(error));
   }
