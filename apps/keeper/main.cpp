@@ -15,12 +15,11 @@
 #include <csignal>
 #include <cstdio>
 #include <cstring>
-#include <fstream>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <vector>
 
+#include "preheat/process/ancestry.hpp"
 #include "preheat/process/keeper_protocol.hpp"
 
 namespace {
@@ -120,13 +119,8 @@ void kill_children() {
   DIR* processes = ::opendir("/proc");
   if (processes == nullptr) fail("list /proc");
   while (const dirent* entry = ::readdir(processes)) {
-    if (entry->d_name[0] < '1' || entry->d_name[0] > '9') continue;
-    std::string line;
-    std::getline(std::ifstream(std::string("/proc/") + entry->d_name + "/stat"), line, '\0');
-    char state = 0;
-    pid_t parent = 0;
-    std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent;
-    if (parent == ::getpid()) ::kill(std::stoi(entry->d_name), SIGKILL);
+    const auto process = static_cast<pid_t>(std::strtol(entry->d_name, nullptr, 10));
+    if (process > 0 && preheat::parent_of(process) == ::getpid()) ::kill(process, SIGKILL);
   }
   ::closedir(processes);
 }

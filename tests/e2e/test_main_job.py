@@ -75,6 +75,7 @@ def test_no_stage_waits_for_another_to_compile(warmed_pipeline):
 def test_verify(warmed_pipeline, tmp_path):
     def verify(*more):
         words = ["preheat", "verify", "--out", tmp_path, "--set", f"cache.local={warmed_pipeline.cache}"]
+        words += ["--set", "parallel.pp=2"]
         return warmed_pipeline.run(["mpirun", "-n", 2, *words, "--", "python", *PIPELINE, *more])
 
     verify().expect(0)

@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "preheat/cache/digest.hpp"
+#include "preheat/report/folding.hpp"
 
 namespace preheat {
 namespace {
@@ -130,7 +131,7 @@ std::map<std::string, std::string> describe_launch(const JobConfig& job, const J
   if (std::ranges::count(node_sizes, node_sizes.front()) == cluster.node_count()) node_sizes.resize(1);
   return {{"folder", site.folder},
           {"program", find_program(job.command.front(), site).value_or("")},
-          {"layout", fmt::format("{}, {} stages", fmt::join(axes, " x "), grid.stage_count())},
+          {"layout", fmt::format("{}, {}", fmt::join(axes, " x "), counted(grid.stage_count(), "stage"))},
           {"ranks on a node", fmt::to_string(fmt::join(node_sizes, ", "))},
           {"job.steps", std::to_string(job.steps)}};
 }

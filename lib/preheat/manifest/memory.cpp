@@ -1,7 +1,10 @@
 #include "preheat/manifest/memory.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/stat.h>
+
+#include <algorithm>
 
 #include "preheat/cache/records.hpp"
 
@@ -63,9 +66,10 @@ bool modified_between(const fs::path& file, double start, double end) {
 }  // namespace
 
 RehearsalMemory::RehearsalMemory(const PhaseContext& context, RunFolder folder, const LocalCache& cache,
-                                 Environment variables)
+                                 const Fingerprint& fingerprint, Environment variables)
     : context_(context),
       folder_(std::move(folder)),
+      fingerprint_(fingerprint),
       variables_(std::move(variables)),
       incidentals_(context.site.variables),
       ignored_{cache.root(), folder_.ranks(), folder_.report(), folder_.env_script(), folder_.manifest()} {
@@ -76,7 +80,12 @@ RehearsalMemory::RehearsalMemory(const PhaseContext& context, RunFolder folder, 
   }
   current_.command = context.config.job.command;
   current_.launch = describe_launch(context.config.job, context.site, context.cluster);
+  if (!context.cluster.leads_node()) return;
+  const std::vector<std::string> kinds = context.cluster.leaders().gather(fingerprint.id(), 0);
   if (context.cluster.rank() != 0) return;
+  // Nodes that differ share no entries, so a proof among them holds only for the order that they were in.
+  const bool alike = std::ranges::count(kinds, kinds.front()) == std::ssize(kinds);
+  current_.launch["nodes"] = alike ? "alike" : fmt::to_string(fmt::join(kinds, ", "));
   for (const std::string& key : keys()) {
     try {
       if (const auto text = remembered_ ? std::nullopt : get_record(context.config.cache, key))
@@ -178,10 +187,10 @@ void RehearsalMemory::add_states(const Items& names) {
   }
 }
 
-void RehearsalMemory::collect(const fs::path& scratch, const Fingerprint& fingerprint, bool whole) {
+void RehearsalMemory::collect(const fs::path& scratch, bool whole) {
   const Cluster& cluster = context_.cluster;
   Items items = own_notes(scratch);
-  for (const auto& [tag, value] : fingerprint.fields) items.insert(kFingerprint + tag + ' ' + value);
+  for (const auto& [tag, value] : fingerprint_.fields) items.insert(kFingerprint + tag + ' ' + value);
   // A pass that failed or only verified has not watched the whole job, so what it read before is looked at too.
   if (remembered_ && !whole) {
     for (const auto& [name, input] : remembered_->inputs) items.insert(kInput + name);

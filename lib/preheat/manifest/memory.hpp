@@ -15,8 +15,9 @@ namespace preheat {
 /// itself is on rank 0 alone; every node compares its own files with it.
 class RehearsalMemory {
  public:
-  /// `variables` is what the job gets on every node. Not collective.
-  RehearsalMemory(const PhaseContext& context, RunFolder folder, const LocalCache& cache, Environment variables);
+  /// `variables` is what the job gets on every node. `fingerprint` is read on leaders. Collective.
+  RehearsalMemory(const PhaseContext& context, RunFolder folder, const LocalCache& cache,
+                  const Fingerprint& fingerprint, Environment variables);
 
   /// Collective. Why the job must be rehearsed, by its inputs alone; empty if nothing has changed.
   std::string find_change();
@@ -26,8 +27,8 @@ class RehearsalMemory {
   void reuse();
 
   /// Collective. Makes this run's manifest from the agent's files in each rank's `scratch` folder, and puts it in the
-  /// run folder. `fingerprint` is read on leaders. `whole` says that the agent watched the job through all passes.
-  void collect(const fs::path& scratch, const Fingerprint& fingerprint, bool whole);
+  /// run folder. `whole` says that the agent watched the job through all passes.
+  void collect(const fs::path& scratch, bool whole);
   /// Stores the collected manifest, for a rehearsal that passed and whose entries the snapshot holds.
   void keep(const std::string& snapshot);
 
@@ -39,6 +40,7 @@ class RehearsalMemory {
 
   const PhaseContext& context_;
   RunFolder folder_;
+  const Fingerprint& fingerprint_;
   Environment variables_;
   Incidentals incidentals_;
   std::vector<fs::path> ignored_;

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "preheat/files/installation.hpp"
+#include "preheat/process/ancestry.hpp"
 #include "preheat/process/keeper_protocol.hpp"
 #include "preheat/process/spawn.hpp"
 
@@ -55,6 +56,12 @@ Child::Child(const ChildSpec& spec) {
 std::optional<ExitStatus> Child::status() {
   reap(WNOHANG);
   return status_;
+}
+
+bool Child::signal(pid_t process, int number) const {
+  pid_t ancestor = process;
+  while (ancestor > 0 && ancestor != keeper_) ancestor = parent_of(ancestor);
+  return !status_ && ancestor == keeper_ && ::kill(process, number) == 0;
 }
 
 void Child::stop() {

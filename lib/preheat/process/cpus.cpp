@@ -7,8 +7,9 @@
 #include <array>
 #include <fstream>
 #include <set>
-#include <sstream>
 #include <thread>
+
+#include "preheat/process/ancestry.hpp"
 
 namespace preheat {
 namespace {
@@ -30,15 +31,6 @@ bool was_launched(pid_t process) {
     if (variable.starts_with("PMIX_RANK=")) return true;
   }
   return false;
-}
-
-pid_t parent_of(pid_t process) {
-  std::string line;
-  std::getline(std::ifstream(fmt::format("/proc/{}/stat", process)), line, '\0');
-  char state = 0;
-  pid_t parent = 0;
-  std::istringstream(line.substr(line.rfind(')') + 1)) >> state >> parent;
-  return parent;
 }
 
 }  // namespace

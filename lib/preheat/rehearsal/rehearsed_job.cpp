@@ -69,7 +69,11 @@ void RehearsedJob::read_events() {
   const size_t whole = unread_.rfind('\n') + 1;
   for (size_t start = 0; start < whole;) {
     const size_t end = unread_.find('\n', start) + 1;
-    account_.apply(nlohmann::json::parse(std::string_view(unread_).substr(start, end - start)));
+    const auto event = nlohmann::json::parse(std::string_view(unread_).substr(start, end - start), nullptr, false);
+    if (event.is_discarded())
+      throw std::runtime_error(
+          fmt::format("the job's events in {} are cut short; is that disk full?", files_.string()));
+    account_.apply(event);
     start = end;
   }
   if (whole > 0) std::ignore = ::write(timeline_.get(), unread_.data(), whole);
@@ -92,11 +96,12 @@ void RehearsedJob::poll() {
 }
 
 std::string RehearsedJob::ask_for_stack() const {
-  if (account_.python == 0 || ::kill(account_.python, stack_signal()) != 0) return {};
+  const fs::path file = files_ / fmt::format("stack.{}", account_.python);
+  if (!fs::exists(file) || !child_->signal(account_.python, stack_signal())) return {};
   std::string dump;
   for (const Deadline patience = Deadline::after(Seconds(2)); !patience.passed();) {
     std::this_thread::sleep_for(Seconds(0.1));
-    std::string now = read_file(files_ / fmt::format("stack.{}", account_.python));
+    std::string now = read_file(file);
     if (!now.empty() && now == dump) break;
     dump = std::move(now);
   }

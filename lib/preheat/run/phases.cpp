@@ -79,7 +79,7 @@ void Phases::compile() {
   const bool verifying = request_.mode == RunRequest::Mode::verify;
   Environment variables = shared_;
   variables.merge(portable_variables(context_.site));
-  memory_.emplace(context_, folder_, cache_, std::move(variables));
+  memory_.emplace(context_, folder_, cache_, fingerprint(), std::move(variables));
   if (!verifying) {
     const std::string reason = reason_to_rehearse();
     if (reason.empty()) {
@@ -97,7 +97,7 @@ void Phases::compile() {
   verifying ? rehearsal.verify() : rehearsal.warm();
   rehearsed_ = true;
   const bool passed = context_.cluster.world().all(!journal.failed());
-  memory_->collect(rehearsal.scratch(), fingerprint(), passed && !verifying);
+  memory_->collect(rehearsal.scratch(), passed && !verifying);
 }
 
 void Phases::publish() {

@@ -11,11 +11,16 @@ _TRACEBACK_LINES = 16
 _MESSAGE_LENGTH = 400
 
 
+def _answer_stack_requests() -> None:
+    # faulthandler needs neither the GIL nor a running interpreter, so it answers from inside any call.
+    faulthandler.register(settings.STACK_SIGNAL, file=settings.open_in_pass(f"stack.{os.getpid()}", os.O_TRUNC))
+
+
 def install() -> None:
     if sys.stderr is not None:
         faulthandler.enable()
-    # faulthandler needs neither the GIL nor a running interpreter, so it answers from inside any call.
-    faulthandler.register(settings.STACK_SIGNAL, file=settings.open_in_pass(f"stack.{os.getpid()}", os.O_TRUNC))
+    _answer_stack_requests()
+    os.register_at_fork(after_in_child=_answer_stack_requests)
     print_exception = sys.excepthook
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
