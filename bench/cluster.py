@@ -99,16 +99,14 @@ def waiting(report: Report, work: Path) -> None:
 def bandwidth(report: Report, work: Path) -> None:
     ratios: dict[str, list[float]] = {}
     settings = f"health={{message_size: {MESSAGE_BYTES}, iterations: {ITERATIONS}}}"
-    for _ in range(7):
+    for _ in range(11):
         plain = run_checked(["mpirun", "-n", 2, program("plain_collectives"), MESSAGE_BYTES, ITERATIONS])
         run_checked(preheat(work, 2, "health", settings))
         measured = last_report(work)["ranks"][0]["dp_collectives"]
         for name, rate in map(str.split, plain.splitlines()):
             ratios.setdefault(name, []).append(measured[name]["bus_bandwidth"] / float(rate))
     for name, values in ratios.items():
-        ratio = statistics.median(values)
-        report.figure(f"{name} bandwidth against a plain MPI loop, 2 ranks", ratio, "x")
-        report.at_most(f"{name}: the difference, either way", 100 * abs(ratio - 1), 10, "%")
+        report.at_least(f"{name} bandwidth against a plain MPI loop, 2 ranks", statistics.median(values), 0.9, "x")
 
 
 def run(report: Report) -> None:

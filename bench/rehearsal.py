@@ -7,10 +7,11 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from measure import SOURCE, Report, interleaved, run_checked, seconds
 
-JOB = ["train.py", "--pp", "2", "--blocks", "4", "--width", "256"]
+JOB = ["train.py", "--pp", "2", "--blocks", "4"]
 ROUNDS = int(os.environ.get("PREHEAT_BENCH_ROUNDS", "1"))
 
 
@@ -35,8 +36,8 @@ class Trial:
         options = ["--out", self.folder / "run", "--set", "parallel.pp=2", "--set", f"cache={cache}"]
         return seconds(["mpirun", "-n", 2, "preheat", "run", *options, "--", *command], cwd=SOURCE / "examples")
 
-    def _compiled(self) -> dict[str, object]:
-        return dict(json.loads((self.folder / "run/report.json").read_text())["compile"])
+    def _compiled(self) -> Any:
+        return json.loads((self.folder / "run/report.json").read_text())["compile"]
 
     def cold_job(self, command: list[str]) -> float:
         self._empty()
@@ -48,8 +49,7 @@ class Trial:
     def rehearsal(self, command: list[str]) -> float:
         self._empty()
         self.prelude = self._preheat(command)
-        passes = json.loads((self.folder / "run/report.json").read_text())["compile"]["passes"]
-        self.passes = {each["name"]: each["seconds"] for each in passes}
+        self.passes = {each["name"]: each["seconds"] for each in self._compiled()["passes"]}
         return sum(self.passes.values())
 
     def warm_prelude(self, command: list[str]) -> float:
@@ -69,7 +69,6 @@ def run(report: Report) -> None:
         trial = Trial(Path(folder))
         cases: dict[str, Callable[[], float]] = {
             "cold job, both cores": lambda: trial.cold_job(trial.both_cores),
-            "rehearsal, both cores": lambda: trial.rehearsal(trial.both_cores),
             "cold job, one core a rank": lambda: trial.cold_job(trial.one_core_each),
             "rehearsal, one core a rank": lambda: trial.rehearsal(trial.one_core_each),
             "whole prelude, nothing cached": lambda: trial.prelude,
@@ -83,6 +82,5 @@ def run(report: Report) -> None:
     pinned = times["rehearsal, one core a rank"]
     report.at_most("rehearsal / cold job, one core a rank", pinned / times["cold job, one core a rank"], 0.8)
     report.figure("rehearsal on one core a rank / cold job on both cores", pinned / times["cold job, both cores"])
-    report.figure("rehearsal / cold job, both cores", times["rehearsal, both cores"] / times["cold job, both cores"])
     warm, cold = times["whole prelude, store warm and disk empty"], times["whole prelude, nothing cached"]
     report.at_most("warm prelude / cold prelude", warm / cold, 0.05)

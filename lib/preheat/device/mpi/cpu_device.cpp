@@ -1,6 +1,7 @@
 #include "preheat/device/mpi/cpu_device.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -9,6 +10,8 @@
 
 namespace preheat {
 namespace {
+
+constexpr size_t kSmallestRingShare = 64 << 10;
 
 MPI_Datatype mpi_type(Element element) {
   switch (element) {
@@ -64,6 +67,11 @@ class MpiCollectives : public Collectives {
       narrow_into(values, wide);
       return;
     }
+    if (suits_ring(values)) {
+      reduce_round_ring(values, reduction);
+      gather_round_ring(values, share(values, rank()));
+      return;
+    }
     run("an all-reduce", MPI_Iallreduce, MPI_IN_PLACE, values.data, mpi_count(values.count), mpi_type(values.element),
         mpi_op(reduction));
   }
@@ -74,6 +82,7 @@ class MpiCollectives : public Collectives {
 
   void all_gather(DeviceSpan part, DeviceSpan whole) override {
     require_parts(whole, part.count);
+    if (suits_ring(whole)) return gather_round_ring(whole, part);
     const bool in_place = part.data == static_cast<std::byte*>(whole.data) + rank() * part.bytes();
     run("an all-gather", MPI_Iallgather, in_place ? MPI_IN_PLACE : part.data, mpi_count(part.count),
         mpi_type(part.element), whole.data, mpi_count(part.count), mpi_type(whole.element));
@@ -122,12 +131,49 @@ class MpiCollectives : public Collectives {
     group_.waits().wait(request, what);
   }
 
+  /// MPI's non-blocking all-reduce and all-gather reach about half the bandwidth of its blocking ones, which cannot be
+  /// given a deadline. So large messages go round a ring of sends, which can.
+  bool suits_ring(DeviceSpan whole) const { return size() > 1 && whole.bytes() / size() >= kSmallestRingShare; }
+
+  /// The part of `whole` that belongs to a rank, counted round the ring.
+  DeviceSpan share(DeviceSpan whole, int owner) const {
+    const size_t index = (owner + size()) % size();
+    const size_t first = whole.count * index / size();
+    return {static_cast<std::byte*>(whole.data) + first * size_of(whole.element),
+            whole.count * (index + 1) / size() - first, whole.element};
+  }
+
+  void pass_on(DeviceSpan sent, DeviceSpan received) {
+    exchange(std::array{Transfer{sent, (rank() + 1) % size()}},
+             std::array{Transfer{received, (rank() + size() - 1) % size()}});
+  }
+
+  /// Leaves each rank with the reduction of its own share.
+  void reduce_round_ring(DeviceSpan whole, Reduction reduction) {
+    for (int step = 1; step < size(); ++step) {
+      const DeviceSpan target = share(whole, rank() - step - 1);
+      scratch_.resize(std::max(scratch_.size(), target.bytes()));
+      pass_on(share(whole, rank() - step), {scratch_.data(), target.count, target.element});
+      check_mpi(MPI_Reduce_local(scratch_.data(), target.data, mpi_count(target.count), mpi_type(target.element),
+                                 mpi_op(reduction)),
+                "a reduction");
+    }
+  }
+
+  void gather_round_ring(DeviceSpan whole, DeviceSpan own) {
+    for (int step = 0; step < size() - 1; ++step) {
+      pass_on(step == 0 ? own : share(whole, rank() - step), share(whole, rank() - step - 1));
+    }
+    if (void* place = share(whole, rank()).data; place != own.data) std::memcpy(place, own.data, own.bytes());
+  }
+
   void require_parts(DeviceSpan whole, size_t part_count) const {
     if (whole.count != part_count * size())
       throw std::invalid_argument("a buffer must hold one equal part for each rank");
   }
 
   Communicator group_;
+  std::vector<std::byte> scratch_;
 };
 
 class CpuDevice : public Device {

@@ -7,7 +7,7 @@ what PyTorch puts in a cache key.
 
 from types import ModuleType
 
-from preheat_agent import builds, distress, events, garbage, imports, inputs, settings
+from preheat_agent import builds, distress, events, garbage, imports, inputs, probes, settings
 
 
 def start() -> None:
@@ -19,6 +19,8 @@ def start() -> None:
     imports.after("torch._inductor.compile_fx", _join_inductor)
     if settings.MODE == "record":
         inputs.watch()
+    if settings.MODE == "replay":
+        imports.after("torch._inductor.cpu_vec_isa", probes.install)
 
 
 def _join_torch(_torch: ModuleType) -> None:

@@ -7,6 +7,7 @@ MODE = os.environ["PREHEAT_AGENT_MODE"]  # record, replay or live
 STEPS = int(os.environ["PREHEAT_AGENT_STEPS"])  # 0: run to the end
 STACK_SIGNAL = int(os.environ["PREHEAT_AGENT_SIGNAL"])
 RANK_FOLDER = os.environ["PREHEAT_AGENT_FOLDER"]  # lasts through all passes
+NODE_FOLDER = os.path.dirname(RANK_FOLDER)
 PASS_FOLDER = os.path.join(RANK_FOLDER, PASS)
 
 
