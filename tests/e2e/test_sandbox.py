@@ -1,4 +1,4 @@
-"""What a rehearsed job sees, and what it can harm. Shell jobs serve, with job.steps 0, since only the record pass matters."""
+"""What a rehearsed job sees, and what it can harm. Shell jobs that run to their end serve for that."""
 
 import os
 import pwd

@@ -173,12 +173,13 @@ Notes notes_on_command(const std::vector<std::string>& command, const JobSite& s
   const std::optional<fs::path> program = find_program(command.front(), site);
   if (program && is_shell_script(*program)) note_shell_script(*program, site, notes);
   if (program) notes.inputs.insert("content " + program->lexically_normal().string());
-  for (auto word = std::ranges::find_if(command, is_shell); word != command.end() && ++word != command.end();) {
-    if (word->starts_with('-')) continue;
-    note_shell_script(site.folder / *word, site, notes);
-    note_shell_text(*word, site, notes);  // it may be the text that follows -c
-    break;
-  }
+  const auto shell = std::ranges::find_if(command, is_shell);
+  if (shell == command.end()) return notes;
+  const auto script =
+      std::find_if(shell + 1, command.end(), [](const std::string& word) { return !word.starts_with('-'); });
+  if (script == command.end()) return notes;
+  note_shell_script(site.folder / *script, site, notes);
+  note_shell_text(*script, site, notes);  // it may be the text that follows -c
   return notes;
 }
 

@@ -25,7 +25,7 @@ std::optional<std::filesystem::path> find_program(const std::string& word, const
   const bool is_path = word.find('/') != std::string::npos;
   std::istringstream folders(is_path ? ":" : value_of(site.variables, "PATH", "/usr/local/bin:/usr/bin:/bin") + ":");
   for (std::string folder; std::getline(folders, folder, ':');) {
-    const std::filesystem::path file = site.folder / folder / word;
+    std::filesystem::path file = site.folder / folder / word;
     std::error_code error;
     if (std::filesystem::is_regular_file(file, error) && ::access(file.c_str(), X_OK) == 0) return file;
   }

@@ -15,7 +15,7 @@ std::vector<std::string> runs(const std::set<int>& numbers, size_t width) {
   for (auto next = numbers.begin(); next != numbers.end();) {
     const int first = *next;
     int last = first;
-    while (++next != numbers.end() && *next == last + 1) ++last;
+    for (++next; next != numbers.end() && *next == last + 1; ++next) ++last;
     parts.push_back(first == last ? fmt::format("{:0{}}", first, width)
                                   : fmt::format("{0:0{2}}-{1:0{2}}", first, last, width));
   }

@@ -1,4 +1,4 @@
-"""Reports each real run of a compiler. PyTorch's hit counters do not: a graph can hit and still have its kernels built."""
+"""Reports each real run of a compiler. A graph can hit PyTorch's cache and still have its kernels built."""
 
 import functools
 import os

@@ -56,7 +56,9 @@ class _Call:
 class _Work(dist.Work if dist.is_available() else object):  # type: ignore[misc]
     """Stands in for a real Work, or for none. Once done it keeps no tensor alive."""
 
-    def __init__(self, call: _Call, real: Any, when_done: Callable[[int | None], None] | None, source: int | None):
+    def __init__(
+        self, call: _Call, real: Any, when_done: Callable[[int | None], None] | None, source: int | None
+    ) -> None:
         super().__init__()
         self._results = [weakref.ref(tensor) for tensor in call.first]
         self._from_any = call.name == "recv_any_source_"

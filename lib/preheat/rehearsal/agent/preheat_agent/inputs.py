@@ -138,7 +138,7 @@ def _watch_variables() -> None:
         copying.extend(names)
         return iter(names)
 
-    environ.__getitem__ = get_and_note  # type: ignore[method-assign, assignment]
+    environ.__getitem__ = get_and_note  # type: ignore[method-assign]
     environ.__iter__ = iterate_and_note  # type: ignore[method-assign]
 
 
