@@ -38,6 +38,17 @@ def test_a_rank_that_raises_is_the_only_culprit(workspace):
     workspace.gate().expect(1)
 
 
+def test_a_rank_that_leaves_early_is_blamed_and_not_those_it_left(workspace):
+    job = write_tiny_job(workspace, each_step="if rank == 1 and step == 2: os._exit(0)")
+    assert "status 0 after 2 steps" in rehearse(workspace, job).expect(1).stdout
+    assert workspace.culprits() == [1]
+
+
+def test_a_wrapper_that_replaces_pythonpath_is_stopped_and_told(workspace):
+    job = ["sh", "-c", "PYTHONPATH=. python -c 'import time, torch; time.sleep(1000)'"]
+    assert ":$PYTHONPATH" in rehearse(workspace, job, ranks=1, timeouts={"compile": 120}).expect(1).stdout
+
+
 def test_a_crash_shows_the_python_stack(workspace):
     job = write_tiny_job(workspace, each_step="if rank == 0: __import__('ctypes').string_at(0)")
     result = rehearse(workspace, job).expect(1)

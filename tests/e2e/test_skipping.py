@@ -154,6 +154,28 @@ def test_a_store_that_lost_its_entries_forces_a_rehearsal(job):
         (job.root / "saved-store").rename(job.store)
 
 
+def test_a_job_that_is_copied_for_each_job_id_and_shares_a_file_between_ranks(workspace):
+    shared_file = f"""
+        if rank == 0:
+            with open("{workspace.root}/index", "w") as file:
+                file.write(str(time.time()))
+        dist.barrier()
+        open("{workspace.root}/index").read()
+    """
+    write_tiny_job(workspace, before=shared_file)
+    source = (workspace.folder / "tiny.py").read_text()
+
+    def reason(job_id, text):
+        script = workspace.write(f"copies/{job_id}/tiny.py", text)
+        settings = {"cache.store": workspace.store, "job.writable": [workspace.root]}
+        workspace.launch(2, "run", settings=settings, command=["python", script], env={"SLURM_JOB_ID": job_id})
+        return workspace.report()["compile"].get("reason")
+
+    assert "no rehearsal" in reason("70001", source)
+    assert reason("70002", source) is None
+    assert "copies/70003/tiny.py changed" in reason("70003", "raise SystemExit(1)")
+
+
 STAGES = """
     import first_stage, second_stage
     for stage in (first_stage, second_stage):

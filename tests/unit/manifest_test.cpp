@@ -50,6 +50,24 @@ TEST(Variables, AJobThatReadsThemAllStillIgnoresItsSession) {
               ElementsAre("NEW", "OUT", "SLURM_ARRAY_TASK_ID"));
 }
 
+TEST(Variables, ASwitchIsNoHost) {
+  const auto manifest = [](const Environment& variables) {
+    return Manifest{.variables =
+                        digest_variables(variables, {"OFFLOAD_TO_HOST", "DB_HOST"}, false, Incidentals(variables))};
+  };
+  EXPECT_THAT(changed_variables(manifest({}), manifest({{"OFFLOAD_TO_HOST", "1"}, {"DB_HOST", "n7"}})),
+              ElementsAre("OFFLOAD_TO_HOST"));
+}
+
+TEST(ShellWrappers, AreFoundBehindOtherWords) {
+  const ScratchFolder folder;
+  folder.write("launch", "#!/usr/bin/env bash\npython train.py $WIDTH");
+  for (const auto& command :
+       {std::vector<std::string>{"numactl", "-l", "./launch"}, {"bash", "-euo", "pipefail", "launch"}}) {
+    EXPECT_THAT(notes_on_command(command, {folder.path(), {}}).variables, ElementsAre("WIDTH"));
+  }
+}
+
 TEST(ShellWrappers, DependOnWhatTheySourceAndName) {
   const ScratchFolder folder;
   const fs::path script = folder.write("run.sh", ". \"settings.env\"\npython train.py --width ${WIDTH:-8}");

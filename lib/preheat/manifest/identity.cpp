@@ -20,15 +20,19 @@ bool starts_with_any(std::string_view name, std::initializer_list<std::string_vi
   return std::ranges::any_of(prefixes, [&](std::string_view prefix) { return name.starts_with(prefix); });
 }
 
-/// By the words in its name: MASTER_PORT, SLURM_JOB_ID, PBS_JOBID, but not SLURM_ARRAY_TASK_ID or SUPPORT_LEVEL.
-bool names_an_incidental(const std::string& name) {
-  const std::string words = "_" + name + "_";
-  for (const char* word : {"_JOB_ID_", "_JOBID_", "_RUN_ID_", "_STEP_ID_", "_STEPID_", "_RESTART_COUNT_", "_HOST_",
-                           "_HOSTS_", "_HOSTNAME_", "_NODELIST_", "_NODENAME_", "_NODEFILE_", "_ADDR_", "_IPADDR_",
-                           "_PORT_", "_PORTS_", "_PID_", "_START_TIME_", "_END_TIME_"}) {
-    if (words.find(word) != std::string::npos) return true;
-  }
-  return starts_with_any(name, {"PREHEAT_", "TORCHELASTIC_"});
+bool has_word(const std::string& name, std::initializer_list<const char*> words) {
+  return std::ranges::any_of(words,
+                             [&](const char* word) { return ("_" + name + "_").find(word) != std::string::npos; });
+}
+
+/// By the words in its name: MASTER_PORT and PBS_JOBID are, but not SLURM_ARRAY_TASK_ID or OFFLOAD_TO_HOST=1.
+bool is_incidental(const std::string& name, std::string value) {
+  static const std::set<std::string> kSwitches = {"0", "1", "true", "false", "yes", "no", "on", "off"};
+  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return starts_with_any(name, {"PREHEAT_", "TORCHELASTIC_"}) ||
+         has_word(name, {"_JOB_ID_", "_JOBID_", "_RUN_ID_", "_STEP_ID_", "_STEPID_", "_RESTART_COUNT_", "_NODELIST_",
+                         "_NODENAME_", "_NODEFILE_", "_HOSTNAME_", "_START_TIME_", "_END_TIME_"}) ||
+         (has_word(name, {"_HOST_", "_ADDR_", "_IPADDR_", "_PORT_", "_PORTS_", "_PID_"}) && !kSwitches.contains(value));
 }
 
 /// What a shell, a login or a scheduler sets afresh each time. It counts only if the job asks for it by name.
@@ -100,7 +104,7 @@ bool is_shell_script(const fs::path& file) {
 
 Incidentals::Incidentals(const Environment& variables) {
   for (const char* name :
-       {"SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "PBS_JOBID", "LSB_JOBID", "MASTER_ADDR", "MASTER_PORT"}) {
+       {"SLURM_JOB_ID", "SLURM_ARRAY_JOB_ID", "PBS_JOBID", "LSB_JOBID", "MASTER_ADDR", "MASTER_PORT", "HOSTNAME"}) {
     if (const std::string value = value_of(variables, name); !value.empty()) values_[name] = value;
   }
 }
@@ -112,11 +116,24 @@ std::string Incidentals::masked(std::string text) const {
     for (size_t at = 0; (at = text.find(value, at)) != std::string::npos; ++at) {
       const char before = at == 0 ? ' ' : text[at - 1];
       const char after = text[at + value.size()];
-      if (std::isalnum(static_cast<unsigned char>(after)) != 0 || std::isdigit(static_cast<unsigned char>(before)) != 0)
-        continue;
+      const bool numeric = std::isdigit(static_cast<unsigned char>(value.front())) != 0;
+      const auto joins = [](char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0; };
+      if (joins(after) || (numeric ? std::isdigit(static_cast<unsigned char>(before)) != 0 : joins(before))) continue;
       const bool in_name = at >= 2 && std::string_view("/-_").find(before) != std::string_view::npos &&
                            text.find('/') != std::string::npos;
       if (!small || in_name) text.replace(at, value.size(), "{" + name + "}");
+    }
+  }
+  return text;
+}
+
+std::string Incidentals::translated(const std::string& path, const Incidentals& earlier) const {
+  std::string text = earlier.masked(path);
+  for (const auto& [name, value] : earlier.values_) {
+    const std::string placeholder = "{" + name + "}";
+    const std::string own = value_of(values_, name, value);
+    for (size_t at = 0; (at = text.find(placeholder, at)) != std::string::npos; at += own.size()) {
+      text.replace(at, placeholder.size(), own);
     }
   }
   return text;
@@ -148,9 +165,9 @@ std::map<std::string, std::string> digest_variables(const Environment& variables
   std::map<std::string, std::string> digests;
   for (const std::string& name : names) digests[name] = kUnset;
   for (const auto& [name, value] : variables) {
+    if (is_incidental(name, value)) continue;
     if (names.contains(name) || is_always_kept(name, all)) digests[name] = digest_of(incidentals.masked(value)).hex();
   }
-  std::erase_if(digests, [](const auto& entry) { return names_an_incidental(entry.first); });
   return digests;
 }
 
@@ -170,9 +187,15 @@ std::vector<std::string> changed_variables(const Manifest& before, const Manifes
 
 Notes notes_on_command(const std::vector<std::string>& command, const JobSite& site) {
   Notes notes;
-  const std::optional<fs::path> program = find_program(command.front(), site);
-  if (program && is_shell_script(*program)) note_shell_script(*program, site, notes);
-  if (program) notes.inputs.insert("content " + program->lexically_normal().string());
+  // A script can stand behind other programs, as in "numactl -l ./run.sh".
+  for (const std::string& word : command) {
+    const fs::path file = find_program(word, site).value_or(site.folder / word);
+    std::error_code error;
+    if (fs::is_regular_file(file, error) && (word.ends_with(".sh") || is_shell_script(file)))
+      note_shell_script(file, site, notes);
+  }
+  if (const auto program = find_program(command.front(), site))
+    notes.inputs.insert("content " + program->lexically_normal().string());
   const auto shell = std::ranges::find_if(command, is_shell);
   if (shell == command.end()) return notes;
   const auto script =

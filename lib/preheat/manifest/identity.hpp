@@ -14,7 +14,7 @@
 
 namespace preheat {
 
-/// The job id, master address and port of one launch, as its scheduler and batch script have set them.
+/// The job id, first host, master address and port of one launch, as its scheduler and batch script have set them.
 class Incidentals {
  public:
   explicit Incidentals(const Environment& variables);
@@ -22,6 +22,9 @@ class Incidentals {
   /// The text with a placeholder for each of them: "logs/{SLURM_JOB_ID}". A small number counts only after a
   /// separator in a longer word, since "2" alone is more likely a size than a job id.
   std::string masked(std::string text) const;
+  /// A path of an `earlier` launch, as this launch would have it.
+  std::string translated(const std::string& path, const Incidentals& earlier) const;
+  const Environment& values() const { return values_; }
 
  private:
   Environment values_;

@@ -91,6 +91,7 @@ Notes read_notes(std::string_view bytes, const std::vector<fs::path>& ignored) {
     const auto was = [&](char use) { return letters.find(use) != std::string::npos; };
     if (was('L')) notes.inputs.insert("listing " + path);
     if (was('P')) notes.inputs.insert("packages " + path);
+    if (was('W') && letters.find('W') < letters.find('R')) notes.products.insert(path);
     if (was('M') || letters.front() == 'W') continue;
     // A file that was only looked at may well have been read by native code, unless the job then wrote it.
     if (letters.find('R') < letters.find('W') || (was('S') && !was('W'))) {

@@ -19,6 +19,7 @@ namespace preheat {
 /// What the agent noted on one rank, sorted out.
 struct Notes {
   std::set<std::string> inputs;
+  std::set<std::string> products;  ///< Paths that it wrote before it read them.
   std::set<std::string> variables;
   bool reads_all_variables = false;
 };

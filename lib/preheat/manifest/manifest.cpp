@@ -14,8 +14,8 @@ constexpr int kFormat = 1;
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Input, states, stamp)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyPart, hash, text)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KeyedGraph, rank, graph, key, groups, missed)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, command, launch, fingerprints, variables, reads_all_variables, inputs,
-                                   graphs, key_groups, snapshot)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, command, launch, fingerprints, variables, reads_all_variables, incidentals,
+                                   inputs, graphs, key_groups, snapshot)
 
 std::string render_manifest(const Manifest& manifest) {
   json value = manifest;

@@ -35,7 +35,8 @@ struct Manifest {
   std::map<std::string, std::set<std::string>> fingerprints;  ///< The nodes' values, by tag.
   std::map<std::string, std::string> variables;               ///< A digest of each value, which may be a secret.
   bool reads_all_variables = false;
-  std::map<std::string, Input> inputs;  ///< By input name: see inputs.hpp.
+  std::map<std::string, std::string> incidentals;  ///< The launch's job id, host and port.
+  std::map<std::string, Input> inputs;             ///< By input name: see inputs.hpp.
   std::vector<KeyedGraph> graphs;
   std::map<std::string, std::map<std::string, KeyPart>> key_groups;
   std::string snapshot;  ///< The store's name for the cache entries that the proof had. Empty if it was not proven.

@@ -15,6 +15,7 @@ using Items = std::set<std::string>;
 
 // Each item that travels starts with one of these.
 constexpr char kInput = 'I';
+constexpr char kProduct = 'P';
 constexpr char kVariable = 'V';
 constexpr char kAllVariables = 'A';
 constexpr char kKeyRecord = 'K';
@@ -56,6 +57,21 @@ Items of_kind(const Items& items, char kind) {
 
 std::string read_if_there(const fs::path& file) { return fs::exists(file) ? read_file(file) : ""; }
 
+Incidentals incidentals_of(const PhaseContext& context) {
+  Environment variables = context.site.variables;
+  variables["HOSTNAME"] = context.cluster.hosts().front();
+  return Incidentals(variables);
+}
+
+/// A job that is copied into a folder named for its id has its files at another path in each launch. Installed
+/// packages never do, however their files are numbered.
+std::string as_in_this_launch(const std::string& name, const Incidentals& now, const Incidentals& earlier) {
+  if (name.find("-packages/") != std::string::npos) return name;
+  const std::string moved = now.translated(name, earlier);
+  std::error_code error;
+  return moved != name && fs::exists(path_of_input(moved), error) ? moved : name;
+}
+
 bool modified_between(const fs::path& file, double start, double end) {
   struct stat status{};
   if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return false;
@@ -71,13 +87,14 @@ RehearsalMemory::RehearsalMemory(const PhaseContext& context, RunFolder folder, 
       folder_(std::move(folder)),
       fingerprint_(fingerprint),
       variables_(std::move(variables)),
-      incidentals_(context.site.variables),
+      incidentals_(incidentals_of(context)),
       ignored_{cache.root(), folder_.ranks(), folder_.report(), folder_.env_script(), folder_.manifest()} {
   if (!is_within(context.site.folder, folder_.root)) ignored_.push_back(folder_.root);
   for (const auto& [name, path] : cache.variables()) {
     ignored_.emplace_back(path);
     variables_.erase(name);  // a cache works from any path
   }
+  current_.incidentals = incidentals_.values();
   current_.command = context.config.job.command;
   current_.launch = describe_launch(context.config.job, context.site, context.cluster);
   if (!context.cluster.leads_node()) return;
@@ -108,10 +125,17 @@ std::string RehearsalMemory::changed_input() const {
   const Communicator& leaders = context_.cluster.leaders();
   const bool root = leaders.rank() == 0;
   const std::string text =
-      leaders.size() == 1 ? "" : leaders.broadcast(root ? render_manifest({.inputs = remembered_->inputs}) : "", 0);
+      leaders.size() == 1
+          ? ""
+          : leaders.broadcast(
+                root ? render_manifest({.incidentals = remembered_->incidentals, .inputs = remembered_->inputs}) : "",
+                0);
   const Manifest received = root ? Manifest() : parse_manifest(text);
   std::string change;
-  for (const auto& [name, input] : (root ? *remembered_ : received).inputs) {
+  const Manifest& manifest = root ? *remembered_ : received;
+  const Incidentals earlier(manifest.incidentals);
+  for (const auto& [earlier_name, input] : manifest.inputs) {
+    const std::string name = as_in_this_launch(earlier_name, incidentals_, earlier);
     if (is_unchanged(name, input, ignored_)) continue;
     change = describe_change(name, input.states.empty() ? "" : *input.states.begin(), state_of_input(name, ignored_));
     if (!root) change += " on " + context_.cluster.host();
@@ -159,6 +183,7 @@ Items RehearsalMemory::own_notes(const fs::path& scratch) const {
       std::error_code error;
       if (fs::exists(path_of_input(name), error) || incidentals_.masked(below) == below) items.insert(kInput + name);
     }
+    for (const std::string& path : notes.products) items.insert(kProduct + path);
     for (const std::string& name : notes.variables) items.insert(kVariable + name);
     if (notes.reads_all_variables) items.emplace(1, kAllVariables);
   }
@@ -197,6 +222,8 @@ void RehearsalMemory::collect(const fs::path& scratch, bool whole) {
     for (const auto& [name, digest] : remembered_->variables) items.insert(kVariable + name);
   }
   items = united(cluster.world(), std::move(items));
+  // What one rank writes, the others may read.
+  for (const std::string& path : of_kind(items, kProduct)) items.erase(kInput + ("content " + path));
   if (cluster.leads_node()) add_states(of_kind(items, kInput));
   if (cluster.rank() != 0) return;
 

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <map>
 
@@ -58,10 +59,22 @@ std::optional<ExitStatus> Child::status() {
   return status_;
 }
 
+std::vector<pid_t> Child::processes() const {
+  std::multimap<pid_t, pid_t> children;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/proc")) {
+    const auto process = static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    if (process > 0) children.emplace(parent_of(process), process);
+  }
+  std::vector<pid_t> family = {keeper_};
+  for (size_t i = 0; i < family.size() && !status_; ++i) {
+    for (auto child = children.extract(family[i]); child; child = children.extract(family[i]))
+      family.push_back(child.mapped());
+  }
+  return {family.begin() + 1, family.end()};
+}
+
 bool Child::signal(pid_t process, int number) const {
-  pid_t ancestor = process;
-  while (ancestor > 0 && ancestor != keeper_) ancestor = parent_of(ancestor);
-  return !status_ && ancestor == keeper_ && ::kill(process, number) == 0;
+  return std::ranges::count(processes(), process) > 0 && ::kill(process, number) == 0;
 }
 
 void Child::stop() {

@@ -40,6 +40,8 @@ class Child {
 
   /// Nothing while it runs. Never waits.
   std::optional<ExitStatus> status();
+  /// The command and all that it has started.
+  std::vector<pid_t> processes() const;
   /// Signals one of the command's processes. Returns false if it is gone, whoever may have its id by now.
   bool signal(pid_t process, int number) const;
   /// Kills whatever is left, and returns once it is gone.

@@ -106,8 +106,14 @@ Failure diagnose_crash(const Account& account, const std::optional<ExitStatus>& 
 Failure diagnose_early_end(const Account& account, const std::string& log_tail) {
   std::string_view cause = "it uses no torch.optim optimizer; to rehearse such a job to its end, set job.steps to 0";
   if (!account.torch_loaded) cause = "it never imported torch";
-  if (account.python == 0) cause = "it started no Python, or one that ignores PYTHONPATH (-I or -E)";
+  if (account.python == 0) cause = "it started no Python, or one that ignores PYTHONPATH or had it replaced";
   return {Fault::own, fmt::format("the job ended before its first optimizer step: {}", cause), log_tail};
+}
+
+Failure diagnose_missing_agent() {
+  return {Fault::own,
+          "the job's Python ignores PYTHONPATH or had it replaced, so it cannot be rehearsed; drop -I and -E, "
+          "and in a wrapper write PYTHONPATH=FOLDER:$PYTHONPATH"};
 }
 
 Failure diagnose_overrun(const Account& account, const std::string& dump, const std::string& last_collective,

@@ -23,6 +23,9 @@ Failure diagnose_crash(const Account& account, const std::optional<ExitStatus>& 
 /// For a job that exited with 0 before its first optimizer step.
 Failure diagnose_early_end(const Account& account, const std::string& log_tail);
 
+/// For a job that runs PyTorch in a Python that has not loaded the agent.
+Failure diagnose_missing_agent();
+
 /// For a job that was still running at the limit. `dump` is what Python's faulthandler wrote, if it answered. One
 /// that was waiting for a peer is a consequence.
 Failure diagnose_overrun(const Account& account, const std::string& dump, const std::string& last_collective,

@@ -125,6 +125,20 @@ void PassRunner::attend(RehearsedJob& job, const Pass& pass, PassResult& result)
   }
 }
 
+/// Where every rank that failed points at another, the culprit is one that left them. If none did, as in a deadlock,
+/// they are all that there is to name.
+void PassRunner::find_culprit(const RehearsedJob& job, PassResult& result) const {
+  const Communicator& world = context_.cluster.world();
+  if (world.any(result.failure && result.failure->fault != Fault::consequence)) return;
+  const Fault fault = result.timed_out ? Fault::timeout : Fault::own;
+  if (!world.any(job.left_early())) {
+    if (result.failure) result.failure->fault = fault;
+  } else if (job.left_early()) {
+    result.failure = {fault, fmt::format("the job exited with status 0 after {}, while its peers still needed it",
+                                         counted(job.account().steps, "step"))};
+  }
+}
+
 PassResult PassRunner::run(const Pass& pass, bool keep) {
   const Cluster& cluster = context_.cluster;
   const auto start = Deadline::Clock::now();
@@ -138,11 +152,7 @@ PassResult PassRunner::run(const Pass& pass, bool keep) {
   RehearsedJob job(std::move(spec), pass, context_.config.job.steps, scratch_, folder_, cluster.rank());
   attend(job, pass, result);
   result.failure = job.failure();
-  if (!result.clean) {
-    // If every rank that failed points at another, as in a deadlock, they are all that there is to name.
-    const bool has_culprit = cluster.world().any(result.failure && result.failure->fault != Fault::consequence);
-    if (result.failure && !has_culprit) result.failure->fault = result.timed_out ? Fault::timeout : Fault::own;
-  }
+  if (!result.clean) find_culprit(job, result);
   job.stop();
   result.account = job.account();
 

@@ -42,6 +42,7 @@ class PassRunner {
   ChildSpec set_stage(Stage& stage) const;
   std::vector<MountRule> mount_rules(const StagedCache& staged) const;
   void attend(RehearsedJob& job, const Pass& pass, PassResult& result) const;
+  void find_culprit(const RehearsedJob& job, PassResult& result) const;
 
   const PhaseContext& context_;
   RunFolder folder_;

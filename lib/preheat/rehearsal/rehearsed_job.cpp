@@ -5,12 +5,12 @@
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <fstream>
 #include <thread>
 
-#include "preheat/cluster/waits.hpp"
 #include "preheat/files/installation.hpp"
 
 namespace preheat {
@@ -80,10 +80,28 @@ void RehearsedJob::read_events() {
   unread_.erase(0, whole);
 }
 
+/// Nothing would stop such a job after its steps. The agent makes its stack file before any import.
+bool RehearsedJob::runs_torch_unwatched() {
+  if (account_.torch_loaded || !next_search_.passed()) return false;
+  next_search_ = Deadline::after(Seconds(3));
+  return std::ranges::any_of(child_->processes(), [&](pid_t process) {
+    std::ifstream maps(fmt::format("/proc/{}/maps", process));
+    for (std::string line; std::getline(maps, line);) {
+      if (line.ends_with("/libtorch_python.so")) return !fs::exists(files_ / fmt::format("stack.{}", process));
+    }
+    return false;
+  });
+}
+
 void RehearsedJob::poll() {
   if (!running_) return;
   const std::optional<ExitStatus> status = child_->status();
   read_events();  // after the status, so that a job that has ended has been heard out
+  if (!status && runs_torch_unwatched()) {
+    running_ = false;
+    failure_ = diagnose_missing_agent();
+    return;
+  }
   if (!status && !account_.paused && account_.error.empty()) return;
   running_ = false;
   if (account_.paused) return;
@@ -92,6 +110,8 @@ void RehearsedJob::poll() {
     failure_ = diagnose_crash(account_, status, tail, memory_kills() - memory_kills_before_);
   } else if (steps_ > 0 && account_.steps == 0) {
     failure_ = diagnose_early_end(account_, tail);
+  } else {
+    left_early_ = account_.steps < steps_;
   }
 }
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "preheat/cluster/waits.hpp"
 #include "preheat/process/child.hpp"
 #include "preheat/rehearsal/account.hpp"
 #include "preheat/rehearsal/diagnosis.hpp"
@@ -34,6 +35,8 @@ class RehearsedJob {
   bool running() const { return running_; }
   const std::optional<Failure>& failure() const { return failure_; }
   const Account& account() const { return account_; }
+  /// Whether it exited with 0 before all its steps: no fault, unless its peers still needed it.
+  bool left_early() const { return left_early_; }
 
   /// Fails a job that is still running, with its Python stack. `limit` names the setting.
   void overrun(const std::string& limit);
@@ -42,6 +45,7 @@ class RehearsedJob {
 
  private:
   void read_events();
+  bool runs_torch_unwatched();
   std::string ask_for_stack() const;
 
   int64_t steps_;
@@ -54,7 +58,9 @@ class RehearsedJob {
   int64_t memory_kills_before_;
   std::optional<Child> child_;
   Account account_;
+  Deadline next_search_ = Deadline::after(Seconds(3));
   bool running_ = true;
+  bool left_early_ = false;
   std::optional<Failure> failure_;
 };
 
