@@ -84,7 +84,7 @@ def test_verify(warmed_pipeline, tmp_path):
     assert sorted(warmed_pipeline.cache.glob("inductor/**/*")) == before
     explanation = warmed_pipeline.run(["preheat", "explain", warmed_pipeline.out, tmp_path]).expect(0).stdout
     assert "nothing -> --width 32" in explanation
-    assert "example_inputs[0] (shape=torch.Size([4, 32, 64]) -> shape=torch.Size([4, 32, 32]))" in explanation
+    assert "example_inputs[1] (shape=torch.Size([4, 32, 64]) -> shape=torch.Size([4, 32, 32]))" in explanation
 
 
 @pytest.mark.parametrize("tp", [2, 1], ids=["pp2-tp2", "pp2-dp2"])

@@ -71,7 +71,6 @@ Watch::~Watch() {
     const std::scoped_lock lock(mutex_);
     done_ = true;
   }
-  changed_.notify_all();
   thread_.join();
   before_mpi_abort(nullptr);
   if (witness_) witness_->dismiss();
@@ -100,14 +99,12 @@ void Watch::begin_phase(Phase phase) {
   journal_.write({{"event", "phase"}, {"phase", name(phase)}});
   phase_deadline_ = Deadline::after(timeouts_.of(phase) + (phase == Phase::compile ? kOverrunGrace : Seconds()));
   if (world_) world_->waits().set_deadline(Deadline::after(timeouts_.of(phase) + kWaitGrace));
-  changed_.notify_all();
 }
 
 int Watch::finish() {
   std::unique_lock lock(mutex_);
   notice_signal();
   end(Ending::finished);
-  changed_.notify_all();
   changed_.wait(lock, [&] { return exit_code_.has_value(); });
   lock.unlock();
   MPI_Finalize();
@@ -118,7 +115,6 @@ void Watch::abandon() {
   std::unique_lock lock(mutex_);
   notice_signal();
   end(Ending::stopped);
-  changed_.notify_all();
   for (;;) changed_.wait(lock);
 }
 
@@ -149,7 +145,11 @@ void Watch::watch() {
       conclusion_ ? lead() : follow();
     }
     if (leave_at_ && leave_at_->passed()) leave(exit_code_.value_or(launch_.connected ? kExitLost : kExitUsage));
-    changed_.wait_for(lock, ending_ == Ending::none ? kTick : kClosingTick);
+    // Not a timed wait on the condition: some builds of libstdc++ measure that by the wall clock, which can jump.
+    const Seconds pause = ending_ == Ending::none ? kTick : kClosingTick;
+    lock.unlock();
+    std::this_thread::sleep_for(pause);
+    lock.lock();
   }
 }
 
