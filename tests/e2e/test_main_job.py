@@ -87,7 +87,7 @@ def test_verify(warmed_pipeline, tmp_path):
     assert "example_inputs[1] (shape=torch.Size([4, 32, 64]) -> shape=torch.Size([4, 32, 32]))" in explanation
 
 
-@pytest.mark.parametrize("tp", [2, 1], ids=["pp2-tp2", "pp2-dp2"])
+@pytest.mark.parametrize("tp", [2, pytest.param(1, marks=pytest.mark.slow)], ids=["pp2-tp2", "pp2-dp2"])
 def test_four_ranks(workspace, observer, cold_run, tp):
     job = [*PIPELINE, "--tp", str(tp)]
     workspace.launch(4, "run", settings={"parallel": {"pp": 2, "tp": tp}}, command=["python", *job]).expect(0)
@@ -107,6 +107,7 @@ def test_two_hosts_in_reverse_order(workspace, observer, cold_run):
     assert job.losses == cold_run(2, *PIPELINE).losses
 
 
+@pytest.mark.slow
 def test_wiped_and_shuffled_hosts_start_warm_without_a_rehearsal(workspace, observer):
     job = ["train.py", "--pp", "3"]
     with Hosts(3) as hosts:
