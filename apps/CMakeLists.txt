@@ -2,8 +2,6 @@ add_executable(preheat_cli)
 preheat_add_folders(preheat_cli preheat)
 set_target_properties(preheat_cli PROPERTIES OUTPUT_NAME preheat)
 target_link_libraries(preheat_cli PRIVATE preheat CLI11::CLI11)
-# Compiling CLI11 is most of the cost of each file, so they are compiled as one.
-set_target_properties(preheat_cli PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(preheat_cli PRIVATE -O0)
 add_dependencies(product preheat_cli)
 

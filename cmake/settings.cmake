@@ -19,10 +19,16 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-# Adds the .cpp files that lie directly in each of the given folders to a target.
+# Adds the .cpp files that lie directly in each of the given folders to a target. Most of a file's cost is the library
+# templates that its neighbours use too, so a folder is compiled as one file: its private names must all differ.
 function(preheat_add_folders target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   foreach(folder IN LISTS ARGN)
+    cmake_path(ABSOLUTE_PATH folder NORMALIZE)
     file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+    file(RELATIVE_PATH group ${PROJECT_SOURCE_DIR} ${folder})
+    string(MAKE_C_IDENTIFIER ${group} group)
     target_sources(${target} PRIVATE ${sources})
+    set_source_files_properties(${sources} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${group})
   endforeach()
 endfunction()

@@ -34,7 +34,7 @@ endforeach()
 
 # Where to look for bubblewrap when the job's PATH has none.
 find_program(PREHEAT_BWRAP bwrap)
-set_property(SOURCE process/sandbox.cpp PROPERTY COMPILE_DEFINITIONS PREHEAT_BWRAP="${PREHEAT_BWRAP}")
+target_compile_definitions(preheat PRIVATE PREHEAT_BWRAP="${PREHEAT_BWRAP}")
 
 if(PREHEAT_TORCH)
   add_subdirectory(stage)

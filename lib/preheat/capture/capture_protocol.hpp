@@ -8,6 +8,7 @@
 #include "preheat/capture/graph.hpp"
 #include "preheat/capture/state_snapshot.hpp"
 #include "preheat/capture/tensor_group.hpp"
+#include "preheat/cluster/communicator.hpp"
 #include "preheat/config/capture.hpp"
 #include "preheat/report/journal.hpp"
 

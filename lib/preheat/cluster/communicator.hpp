@@ -8,11 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "preheat/cluster/reduction.hpp"
 #include "preheat/cluster/waits.hpp"
 
 namespace preheat {
-
-enum class Reduction { sum, min, max };
 
 MPI_Op mpi_op(Reduction reduction);
 

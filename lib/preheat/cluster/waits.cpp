@@ -27,12 +27,18 @@ void check_mpi(int code, std::string_view what) {
 }
 
 void Waits::wait(std::span<MPI_Request> requests, std::string_view what) {
-  const auto start = Deadline::Clock::now();
-  waiting_ = true;
-  for (;;) {
+  const auto complete = [&] {
     int done = 0;
     check_mpi(MPI_Testall(static_cast<int>(requests.size()), requests.data(), &done, MPI_STATUSES_IGNORE), what);
-    if (done != 0) break;
+    return done != 0;
+  };
+  until(std::ref(complete), what);
+}
+
+void Waits::until(const std::function<bool()>& done, std::string_view what) {
+  const auto start = Deadline::Clock::now();
+  waiting_ = true;
+  while (!done()) {
     const auto waited = Deadline::Clock::now() - start;
     if (deadline_.passed()) {
       throw WaitTimeout(fmt::format("{} did not finish in {:.1f} s", what, Seconds(waited).count()));

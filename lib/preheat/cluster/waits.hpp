@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <string_view>
@@ -52,6 +53,8 @@ class Waits {
   Deadline set_deadline(Deadline deadline) { return std::exchange(deadline_, deadline); }
   Deadline deadline() const { return deadline_; }
 
+  /// Returns when `done` says so. Throws WaitTimeout, naming `what`.
+  void until(const std::function<bool()>& done, std::string_view what);
   /// Returns when all the requests are complete. Throws WaitTimeout, naming `what`, or MpiError.
   void wait(std::span<MPI_Request> requests, std::string_view what);
   void wait(MPI_Request& request, std::string_view what) { wait(std::span(&request, 1), what); }

@@ -12,7 +12,7 @@
 namespace preheat {
 namespace {
 
-constexpr size_t kMaxBytes = 256 << 10;
+constexpr size_t kMaxConfigBytes = 256 << 10;
 constexpr int kMaxDepth = 32;
 constexpr size_t kMaxValues = 100'000;  // counted after aliases are expanded
 constexpr size_t kMaxExpandedBytes = 16 << 20;
@@ -126,8 +126,8 @@ class TreeBuilder {
 }  // namespace
 
 Setting Setting::parse(std::string_view text, const std::string& source, const fs::path& folder) {
-  if (text.size() > kMaxBytes)
-    throw UsageError(fmt::format("{}: a config may be at most {} KiB", source, kMaxBytes >> 10));
+  if (text.size() > kMaxConfigBytes)
+    throw UsageError(fmt::format("{}: a config may be at most {} KiB", source, kMaxConfigBytes >> 10));
   Setting root{.origin = source, .folder = folder};
   TreeBuilder(source).parse_into(root, text);
   return root;
@@ -135,7 +135,7 @@ Setting Setting::parse(std::string_view text, const std::string& source, const f
 
 Setting Setting::load(const fs::path& file) {
   try {
-    return parse(read_file(file, kMaxBytes + 1), file.string(), fs::absolute(file).parent_path());
+    return parse(read_file(file, kMaxConfigBytes + 1), file.string(), fs::absolute(file).parent_path());
   } catch (const std::system_error& error) {
     throw UsageError(error.what());
   }

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <span>
 
-#include "preheat/cluster/communicator.hpp"
+#include "preheat/cluster/reduction.hpp"
 
 namespace preheat {
 

@@ -21,7 +21,7 @@ constexpr Seconds kOverrunGrace(5);
 /// Waits end well after the watch has acted: they are the last resort.
 constexpr Seconds kWaitGrace(60);
 constexpr Seconds kSignalPatience(4);
-constexpr Seconds kUnconnectedPatience(3);
+constexpr Seconds kUnconnectedStay(3);
 constexpr Seconds kFinalizePatience(10);
 /// Lets every rank get the order to leave before any leaves, since a broken connection makes MPI abort noisily.
 constexpr Seconds kLinger(0.1);
@@ -193,7 +193,7 @@ void Watch::beat() {
 
 void Watch::follow() {
   if (!control_) {
-    if (ending_ != Ending::none && !leave_at_) leave_at_ = Deadline::after(kUnconnectedPatience);
+    if (ending_ != Ending::none && !leave_at_) leave_at_ = Deadline::after(kUnconnectedStay);
     return;
   }
   for (const ControlChannel::Message& message : control_->collect()) {

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace preheat {
+
+enum class Reduction { sum, min, max };
+
+}  // namespace preheat
