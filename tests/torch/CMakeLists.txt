@@ -10,3 +10,12 @@ preheat_add_folders(graph_tests single)
 target_link_libraries(graph_tests PRIVATE preheat_torch GTest::gmock GTest::gtest_main)
 target_precompile_headers(graph_tests REUSE_FROM torch_tests)
 add_test(NAME graph_tests COMMAND graph_tests --gtest_brief=1)
+
+# The example trainer must learn, by replay alone.
+add_executable(example_trainer ${PROJECT_SOURCE_DIR}/examples/trainer/trainer.cpp)
+target_link_libraries(example_trainer PRIVATE preheat_torch)
+add_test(NAME example_trainer COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -n 2 $<TARGET_FILE:example_trainer>
+  ${PROJECT_SOURCE_DIR}/examples/trainer/trainer.yaml)
+set_tests_properties(example_trainer PROPERTIES
+  PASS_REGULAR_EXPRESSION "proved 4 graphs.*step 0: [^\n]*loss 3\\..*step 59: [^\n]*loss 0\\.0.*trained 60 steps"
+  TIMEOUT 600 ENVIRONMENT "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMP_NUM_THREADS=1")

@@ -87,10 +87,13 @@ TEST(StepCheck, AnyOneDroppedReductionFailsTheRankThatDroppedIt) {
   for (const auto& [dtype, dropped] : {std::pair("fp32", 1), {"bf16", 1}, {"bf16", 8}}) {
     Built rank(mixed_layout() + fmt::format("model: {{dtype: {}}}", dtype));
     int calls = 0;
+    std::shared_ptr<std::byte[]> scratch;
     rank.device.tampering.all_reduce = [&](Collectives& real, DeviceSpan values, Reduction reduction) {
-      const auto* bytes = static_cast<const std::byte*>(values.data);
-      std::vector<std::byte> scratch(bytes, bytes + values.bytes());
-      if (rank.is_last() && calls++ == dropped) values.data = scratch.data();
+      if (rank.is_last() && calls++ == dropped) {
+        scratch = rank.device.allocate(values.bytes());
+        rank.device.copy(scratch.get(), values.data, values.bytes());
+        values.data = scratch.get();
+      }
       real.all_reduce(values, reduction);
     };
     EXPECT_FALSE(rank.check());
@@ -127,7 +130,10 @@ TEST(StepCheck, GradientsThatNoReplicaReducesFail) {
 TEST(StepCheck, ADamagedTransferFailsItsReceiver) {
   if (world_size() == 1) GTEST_SKIP() << "needs a pipeline";
   Built rank("parallel: {pp: 2}\nmodel: {layers: 2}");
-  if (rank.is_last()) rank.device.tampering.after_receive = [](DeviceSpan got) { *static_cast<float*>(got.data) += 1; };
+  const float wrong = 99;
+  if (rank.is_last()) {
+    rank.device.tampering.after_receive = [&](DeviceSpan got) { rank.device.copy(got.data, &wrong, sizeof wrong); };
+  }
   EXPECT_FALSE(rank.check());
   rank.expect_failure("sharded step", {world_size() - 1}, "did not deliver what rank");
 }
@@ -143,15 +149,15 @@ TEST(StepCheck, ARankThatComputesWronglyIsToldFromThoseDownstream) {
 
 StateDigest stage_state(const ModelStage& stage) {
   NamedTensors weights;
-  for (const auto& [spec, values] : stage.weights()) weights[spec.name] = values;
-  return digest(weights, at::kCPU);
+  for (const auto& [spec, values, fp8] : stage.weights()) weights[spec.name] = values;
+  return digest(weights, test_device());
 }
 
 void expect_untouched(const ModelStage& stage, const StageMode& mode, const StateDigest& before) {
   EXPECT_EQ(stage.mode, mode);
   EXPECT_EQ(stage.in_flight(), 0);
   EXPECT_EQ(stage_state(stage), before);
-  for (const auto& [spec, values] : stage.weights()) EXPECT_FALSE(values.grad().defined()) << spec.name;
+  for (const auto& [spec, values, fp8] : stage.weights()) EXPECT_FALSE(values.grad().defined()) << spec.name;
 }
 
 TEST(Warmup, LeavesAStageAsItWasAndWaitsForNoOther) {
@@ -179,7 +185,7 @@ TEST(Warmup, LeavesAStageAsItWasAfterAnException) {
   const StateDigest before = stage_state(stage);
   int calls = 0;
   rank.device.tampering.all_reduce = [&](Collectives& real, DeviceSpan values, Reduction reduction) {
-    at::rand({1});
+    at::rand({1}, test_device());
     if (++calls == 5) throw MpiError("the link is down");  // well into the backward pass
     real.all_reduce(values, reduction);
   };

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
@@ -15,6 +17,14 @@
 namespace preheat {
 
 inline int world_size() { return Communicator::world().size(); }
+
+/// The back end that the suite runs against. Nothing else in this folder names one.
+inline std::unique_ptr<Device> open_test_device() { return open_cpu_device(); }
+
+inline at::Device test_device() {
+  static const at::Device device(open_test_device()->name());
+  return device;
+}
 
 /// Faults that a test puts between the model and the real collectives.
 struct Tampering {
@@ -42,6 +52,7 @@ class TamperedCollectives : public Collectives {
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     real_->exchange(sends, receives);
     if (!tampering_.after_receive) return;
+    real_->finish();
     for (const Transfer& receive : receives) tampering_.after_receive(receive.span);
   }
   void finish() override { real_->finish(); }
@@ -63,7 +74,7 @@ class TamperedDevice : public Device {
   Tampering tampering;
 
  private:
-  std::unique_ptr<Device> real_ = open_cpu_device();
+  std::unique_ptr<Device> real_ = open_test_device();
 };
 
 /// This process as one rank of a run with the given config.
@@ -71,6 +82,7 @@ struct TestRank {
   explicit TestRank(const std::string& yaml)
       : config(config_from(yaml)), cluster(Communicator::world(), RankGrid(config.parallel, world_size())) {
     cluster.world().waits().set_deadline(Deadline::after(Seconds(120)));
+    at::set_num_threads(1);  // there may be more ranks than cores
   }
 
   PhaseContext context() { return {config, cluster, device, journal, site}; }

@@ -53,9 +53,10 @@ TEST(ModelPlan, MemoryCoversTheWeightsButNotTheWholeUnshardedModel) {
       parameters += static_cast<double>(weight.whole_size());
   }
   EXPECT_EQ(parameters, 8'030'261'248) << "the published count for Llama 3.1 8B";
-  const ModelMemory memory = estimate_memory(model, {8, 1, 128}, RankGrid({.pp = 4, .tp = 8}, 32), 0);
-  EXPECT_GT(memory.capture, 8 * parameters / 32);
-  EXPECT_LT(memory.stage, parameters);
+  const RankGrid grid({.pp = 4, .tp = 8}, 32);
+  const ModelRun run = plan_model_run(std::nullopt, BatchConfig{.micro_batch = 1}, grid);
+  EXPECT_GT(capture_memory(model, run, grid, 0), 16 * parameters / 32);
+  EXPECT_LT(stage_memory(model, {8, 1, 128}, grid, 0), parameters);
 }
 
 /// Runs all ranks' ticks together. Each pass must have its input, and each send its receive in the same tick.
@@ -76,7 +77,7 @@ void play_schedule(int pp, int virtual_stages, int64_t microbatches) {
       if (!pass) continue;
       ASSERT_EQ(grid.holder(pass->stage), rank);
       ASSERT_EQ(ready.erase(*pass), 1);
-      ASSERT_LE(in_flight[pass->stage] += pass->backward ? -1 : 1, stages - pass->stage);
+      ASSERT_LE(in_flight[pass->stage] += pass->backward ? -1 : 1, most_in_flight(grid, pass->stage, microbatches));
       const auto next = pass->next(stages);
       if (next && grid.holder(next->stage) == rank) ready.insert(*next);
       if (next && grid.holder(next->stage) != rank) sent.emplace(grid.holder(next->stage), *next);

@@ -8,11 +8,11 @@
 
 namespace preheat {
 
-bool agree_sound(const Communicator& world, Journal& journal, const std::string& check,
-                 const std::optional<Symptom>& symptom) {
+std::optional<Cause> agree_on_cause(const Communicator& world, Journal& journal, const std::string& check,
+                                    const std::optional<Symptom>& symptom) {
   constexpr int64_t kNone = std::numeric_limits<int64_t>::max();
   const int64_t lowest = world.all_reduce(symptom ? symptom->depth : kNone, Reduction::min);
-  if (lowest == kNone) return true;
+  if (lowest == kNone) return std::nullopt;
   const bool at_fault = symptom && symptom->depth == lowest;
   const auto first = static_cast<int>(world.all_reduce(at_fault ? world.rank() : kNone, Reduction::min));
   const std::string cause = world.broadcast(at_fault ? symptom->detail : "", first);
@@ -21,7 +21,7 @@ bool agree_sound(const Communicator& world, Journal& journal, const std::string&
   } else {
     journal.fail(check, fmt::format("on rank {}, {}", first, cause), Fault::consequence);
   }
-  return false;
+  return Cause{first, cause};
 }
 
 std::vector<size_t> odd_ones_out(const std::vector<std::string>& values) {

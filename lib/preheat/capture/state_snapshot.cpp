@@ -37,7 +37,8 @@ void RandomState::restore() const {
 
 StateSnapshot::StateSnapshot(const NamedTensors& state, at::Device device) : random_(device) {
   for (const auto& [name, tensor] : state) {
-    if (tensor.defined()) values_[name] = tensor.detach().clone();
+    if (tensor.defined())
+      values_[name] = tensor.detach().to(at::Device(at::kCPU), /*non_blocking=*/false, /*copy=*/true);
   }
 }
 

@@ -28,7 +28,7 @@ class RandomState {
   at::Tensor state_;
 };
 
-/// A copy of some tensors and of the random state. It does not keep the tensors themselves alive.
+/// A copy, in host memory, of some tensors and of the random state. It does not keep the tensors themselves alive.
 class StateSnapshot {
  public:
   StateSnapshot(const NamedTensors& state, at::Device device);

@@ -2,7 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <array>
+
+#include "preheat/capture/graph.hpp"
 #include "preheat/capture/state_snapshot.hpp"
+#include "preheat/capture/traffic_log.hpp"
+#include "preheat/device/collectives.hpp"
 
 namespace preheat {
 namespace {
@@ -37,67 +42,95 @@ std::vector<Transfer> transfers(at::TensorList tensors, const std::vector<int>& 
   return list;
 }
 
-/// The first legs of a call go with the tensors that it reads, and the last with those that it writes.
-void run_logged(TrafficLog& log, TrafficCall call, Collectives& collectives, const OutsideWork& work) {
-  for (size_t i = 0; i < work.reads.size(); ++i) call[i].sent = digest(work.reads[i]);
-  work.start(work.reads, work.writes);
-  collectives.finish();
-  const size_t first = call.size() - work.writes.size();
-  for (size_t i = 0; i < work.writes.size(); ++i) call[first + i].received = digest(work.writes[i]);
-  log.calls.push_back(std::move(call));
+void require_whole(const at::Tensor& whole, const at::Tensor& part, int parts) {
+  if (span_of(whole).count == span_of(part).count * parts && whole.scalar_type() == part.scalar_type()) return;
+  throw std::invalid_argument(fmt::format("{} parts of {} {} do not make a whole of {} {}", parts, part.numel(),
+                                          c10::toString(part.scalar_type()), whole.numel(),
+                                          c10::toString(whole.scalar_type())));
 }
+
+using Launcher = std::function<void(Collectives& collectives, at::TensorList reads, at::TensorList writes)>;
 
 }  // namespace
 
-TensorGroup::TensorGroup(std::string name, std::shared_ptr<Collectives> collectives)
-    : name_(std::move(name)), collectives_(std::move(collectives)) {}
-
-TrafficLeg TensorGroup::leg(const std::string& operation, const at::Tensor& tensor, Role role) const {
-  // span_of refuses a bad tensor now, rather than in a replay.
-  return {
-      .channel = name_,
-      .parties = size(),
-      .operation = fmt::format("{} of {} {}", operation, span_of(tensor).count, c10::toString(tensor.scalar_type())),
-      .role = role};
-}
-
-void TensorGroup::start(TrafficCall call, OutsideWork work) const {
-  Graph* graph = Graph::capturing();
-  if (TrafficLog* log = TrafficLog::current(); log != nullptr && graph != nullptr) log->calls.push_back(call);
-  work.start = [call = std::move(call), collectives = collectives_, start = std::move(work.start)](
-                   at::TensorList reads, at::TensorList writes) {
-    TrafficLog* log = TrafficLog::current();
-    if (log == nullptr || Graph::capturing() != nullptr) return start(reads, writes);
-    run_logged(*log, call, *collectives, {reads.vec(), writes.vec(), start});
-  };
-  if (graph != nullptr) {
-    graph->enqueue(std::move(work));
-  } else {
-    work.start(work.reads, work.writes);
+struct TensorGroup::Link : std::enable_shared_from_this<Link> {
+  TrafficLeg leg(const std::string& operation, const at::Tensor& tensor, Role role) const {
+    // span_of refuses a bad tensor now, rather than in a replay.
+    return {
+        .channel = name,
+        .parties = collectives->size(),
+        .operation = fmt::format("{} of {} {}", operation, span_of(tensor).count, c10::toString(tensor.scalar_type())),
+        .role = role};
   }
+
+  /// The first legs of a call go with the tensors that it reads, and the last with those that it writes.
+  void run(const TrafficCall& call, const Launcher& launch, at::TensorList reads, at::TensorList writes) const {
+    if (before_call) before_call();
+    TrafficLog* log = TrafficLog::current();
+    if (log == nullptr || Graph::capturing() != nullptr) return launch(*collectives, reads, writes);
+    TrafficCall logged = call;
+    if (log->mode() == TrafficLog::Mode::dry) {
+      for (const at::Tensor& written : writes) {
+        if (reads.empty() || !written.is_same(reads[0])) written.variable_data().zero_();
+      }
+    } else {
+      for (size_t i = 0; i < reads.size(); ++i) logged[i].sent = digest(reads[i]);
+      launch(*collectives, reads, writes);
+      collectives->finish();
+      for (size_t i = 0; i < writes.size(); ++i) logged[call.size() - writes.size() + i].received = digest(writes[i]);
+    }
+    log->add(std::move(logged));
+  }
+
+  void start(TrafficCall call, std::vector<at::Tensor> reads, std::vector<at::Tensor> writes, Launcher launch) const {
+    Graph* graph = Graph::capturing();
+    if (graph == nullptr) return run(call, launch, reads, writes);
+    if (TrafficLog* log = TrafficLog::current()) log->add(call);
+    graph->enqueue({std::move(reads), std::move(writes),
+                    [link = shared_from_this(), call = std::move(call), launch = std::move(launch)](
+                        at::TensorList read, at::TensorList written) { link->run(call, launch, read, written); }});
+  }
+
+  std::string name;
+  std::shared_ptr<Collectives> collectives;
+  std::function<void()> before_call;
+  std::optional<std::string> gather_in_flight;
+};
+
+TensorGroup::TensorGroup(std::string name, std::shared_ptr<Collectives> collectives, std::function<void()> before_call)
+    : link_(std::make_shared<Link>()) {
+  link_->name = std::move(name);
+  link_->collectives = std::move(collectives);
+  link_->before_call = std::move(before_call);
 }
+
+int TensorGroup::rank() const { return link_->collectives->rank(); }
+
+int TensorGroup::size() const { return link_->collectives->size(); }
 
 void TensorGroup::all_reduce(const at::Tensor& values, Reduction reduction) const {
   if (size() == 1) return;
   constexpr std::array kNames = {"an all-reduce (sum)", "an all-reduce (min)", "an all-reduce (max)"};
-  start({leg(kNames.at(static_cast<size_t>(reduction)), values, Role::same_result)},
-        {{values}, {values}, [link = collectives_, reduction](at::TensorList, at::TensorList writes) {
-           link->all_reduce(span_of(writes[0]), reduction);
-         }});
+  link_->start({link_->leg(kNames.at(static_cast<size_t>(reduction)), values, Role::same_result)}, {values}, {values},
+               [reduction](Collectives& collectives, at::TensorList, at::TensorList writes) {
+                 collectives.all_reduce(span_of(writes[0]), reduction);
+               });
 }
 
 void TensorGroup::all_gather(const at::Tensor& part, const at::Tensor& whole) const {
-  start({leg("an all-gather", part, Role::same_result)},
-        {{part}, {whole}, [link = collectives_](at::TensorList reads, at::TensorList writes) {
-           link->all_gather(span_of(reads[0]), span_of(writes[0]));
-         }});
+  require_whole(whole, part, size());
+  link_->start({link_->leg("an all-gather", part, Role::same_result)}, {part}, {whole},
+               [](Collectives& collectives, at::TensorList reads, at::TensorList writes) {
+                 collectives.all_gather(span_of(reads[0]), span_of(writes[0]));
+               });
 }
 
 void TensorGroup::reduce_scatter(const at::Tensor& whole, const at::Tensor& part) const {
-  start({leg("a reduce-scatter", whole, Role::own_result)},
-        {{whole}, {part}, [link = collectives_](at::TensorList reads, at::TensorList writes) {
-           link->reduce_scatter(span_of(reads[0]), span_of(writes[0]));
-         }});
+  require_whole(whole, part, size());
+  link_->start({link_->leg("a reduce-scatter", whole, Role::own_result)}, {whole}, {part},
+               [](Collectives& collectives, at::TensorList reads, at::TensorList writes) {
+                 collectives.reduce_scatter(span_of(reads[0]), span_of(writes[0]));
+               });
 }
 
 void TensorGroup::exchange(const std::vector<TensorTransfer>& sends,
@@ -107,7 +140,9 @@ void TensorGroup::exchange(const std::vector<TensorTransfer>& sends,
   const auto add = [&](const std::vector<TensorTransfer>& list, Role role, std::vector<at::Tensor>& tensors) {
     std::vector<int> peers;
     for (const auto& [tensor, peer] : list) {
-      TrafficLeg& added = call.emplace_back(leg("a transfer", tensor, role));
+      if (peer < 0 || peer >= size())
+        throw std::invalid_argument(fmt::format("{} has no member {}", link_->name, peer));
+      TrafficLeg& added = call.emplace_back(link_->leg("a transfer", tensor, role));
       const auto [from, to] = role == Role::sender ? std::pair(rank(), peer) : std::pair(peer, rank());
       added.channel += fmt::format(" (member {} to {})", from, to);
       added.parties = 2;
@@ -116,18 +151,32 @@ void TensorGroup::exchange(const std::vector<TensorTransfer>& sends,
     }
     return peers;
   };
-  OutsideWork work;
-  const std::vector<int> to = add(sends, Role::sender, work.reads);
-  const std::vector<int> from = add(receives, Role::receiver, work.writes);
-  work.start = [link = collectives_, to, from](at::TensorList reads, at::TensorList writes) {
-    link->exchange(transfers(reads, to), transfers(writes, from));
-  };
-  start(std::move(call), std::move(work));
+  std::vector<at::Tensor> sent;
+  std::vector<at::Tensor> received;
+  const std::vector<int> to = add(sends, Role::sender, sent);
+  const std::vector<int> from = add(receives, Role::receiver, received);
+  link_->start(std::move(call), std::move(sent), std::move(received),
+               [to, from](Collectives& collectives, at::TensorList reads, at::TensorList writes) {
+                 collectives.exchange(transfers(reads, to), transfers(writes, from));
+               });
+}
+
+void TensorGroup::start_all_gather(const at::Tensor& part, const at::Tensor& whole) const {
+  if (Graph::capturing() != nullptr) {
+    throw CaptureError("a graph cannot leave a gather in flight; use all_gather, or start it outside the graph");
+  }
+  all_gather(part, whole);
+  if (link_->gather_in_flight) return;
+  link_->gather_in_flight = link_->leg("an all-gather", part, Role::same_result).operation + " in " + link_->name;
 }
 
 void TensorGroup::finish() const {
-  if (Graph::capturing() != nullptr) throw CaptureError("a graph cannot hold the host's wait for " + name_);
-  collectives_->finish();
+  if (Graph::capturing() != nullptr) throw CaptureError("a graph cannot hold the host's wait for " + link_->name);
+  if (link_->before_call) link_->before_call();
+  link_->collectives->finish();
+  link_->gather_in_flight.reset();
 }
+
+std::optional<std::string> TensorGroup::gather_in_flight() const { return link_->gather_in_flight; }
 
 }  // namespace preheat

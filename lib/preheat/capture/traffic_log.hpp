@@ -16,6 +16,7 @@ struct TrafficLeg {
   Role role = Role::same_result;
   uint64_t sent = 0;  ///< Digests of the data. Zero where there is none, and in a capture.
   uint64_t received = 0;
+  std::string graph;  ///< The graph that it is a part of, if any.
 };
 
 /// Legs that start together. The rank's later work waits for all of them.
@@ -23,11 +24,16 @@ using TrafficCall = std::vector<TrafficLeg>;
 /// A rank's calls, in order.
 using Traffic = std::vector<TrafficCall>;
 
-/// While one exists, every TensorGroup of the process adds its calls to it. Outside a capture that makes each call
-/// wait for its data.
+/// While one exists, every TensorGroup of the process adds its calls to it.
 class TrafficLog {
  public:
-  TrafficLog();
+  /// What becomes of a call outside a capture.
+  enum class Mode {
+    live,  ///< It is made, and waits for its data, so that the log can have digests.
+    dry,   ///< It is not made, so it needs no peer. An all-reduce leaves its values, and any other gives zeros.
+  };
+
+  explicit TrafficLog(Mode mode = Mode::live);
   TrafficLog(const TrafficLog&) = delete;
   TrafficLog& operator=(const TrafficLog&) = delete;
   ~TrafficLog();
@@ -35,13 +41,15 @@ class TrafficLog {
   /// The newest log, if there is one.
   static TrafficLog* current();
 
+  Mode mode() const { return mode_; }
+  void add(TrafficCall call);
+
   Traffic calls;
+  std::string graph;  ///< Goes into the legs that are added from now on.
 
  private:
+  Mode mode_;
   TrafficLog* outer_;
 };
-
-std::string encode_traffic(const Traffic& traffic);
-Traffic decode_traffic(const std::string& bytes);
 
 }  // namespace preheat

@@ -38,8 +38,57 @@ struct Meetings {
   std::vector<std::vector<std::vector<const Meeting*>>> of_call;  ///< By rank, call and leg.
 };
 
+std::string encode_traffic(const Traffic& traffic) {
+  nlohmann::json calls = nlohmann::json::array();
+  for (const TrafficCall& call : traffic) {
+    nlohmann::json& legs = calls.emplace_back(nlohmann::json::array());
+    for (const TrafficLeg& leg : call) {
+      legs.push_back({leg.channel, leg.parties, leg.operation, leg.role, leg.sent, leg.received, leg.graph});
+    }
+  }
+  return calls.dump();
+}
+
+Traffic decode_traffic(const std::string& bytes) {
+  Traffic traffic;
+  for (const nlohmann::json& legs : nlohmann::json::parse(bytes)) {
+    TrafficCall& call = traffic.emplace_back();
+    for (const nlohmann::json& leg : legs) call.push_back({leg[0], leg[1], leg[2], leg[3], leg[4], leg[5], leg[6]});
+  }
+  return traffic;
+}
+
 std::string describe(const Party& party) {
-  return fmt::format("call {}, {} in {},", party.call + 1, party.leg->operation, party.leg->channel);
+  const TrafficLeg& leg = *party.leg;
+  return fmt::format("{}call {}, {} in {},", leg.graph.empty() ? "" : leg.graph + ": ", party.call + 1, leg.operation,
+                     leg.channel);
+}
+
+/// The rank has a call too many on the channel, but if its calls are alike, the last need not be the extra one. That is
+/// likelier to be the first that meets a call of another graph.
+const Party& likeliest_extra(const Meetings& meetings, const Party& last) {
+  if (last.leg->role == TrafficLeg::Role::sender || last.leg->role == TrafficLeg::Role::receiver) return last;
+  for (size_t turn = 0;; ++turn) {
+    const Meeting& meeting = meetings.all.at({last.leg->channel, turn});
+    const Party& own = *std::ranges::find(meeting, last.rank, &Party::rank);
+    const auto elsewhere = [&](const Party& party) { return party.leg->graph != own.leg->graph; };
+    if (own.leg == last.leg || std::ranges::any_of(meeting, elsewhere)) return own;
+  }
+}
+
+/// Not all the ranks of the channel come to this meeting. The fewer side is at fault, as far as it is known.
+void blame_absence(const Meetings& meetings, const Meeting& meeting, const Party& own, RankProblems& problems) {
+  const Meeting& first = meetings.all.at({own.leg->channel, 0});
+  const auto count = fmt::format("is made by {} of its {} ranks", meeting.size(), own.leg->parties);
+  if (2 * std::ssize(meeting) <= own.leg->parties || first.size() == meeting.size()) {
+    const Party& extra = likeliest_extra(meetings, own);
+    problems[own.rank] = describe(extra) + (&extra == &own ? " " : " begins to run ahead, until a call ") + count;
+    return;
+  }
+  for (const Party& member : first) {
+    if (std::ranges::count(meeting, member.rank, &Party::rank) > 0) continue;
+    problems.try_emplace(member.rank, fmt::format("{} {}, but not by this one", describe(own), count));
+  }
 }
 
 RankProblems disagreement(const Meeting& meeting) {
@@ -49,8 +98,10 @@ RankProblems disagreement(const Meeting& meeting) {
   for (const size_t odd : odd_ones_out(operations)) {
     const auto other =
         std::ranges::find_if(meeting, [&](const Party& p) { return p.leg->operation != operations[odd]; });
+    const std::string& graph = other->leg->graph;
     problems[meeting[odd].rank] =
-        fmt::format("{} meets {} on rank {}", describe(meeting[odd]), other->leg->operation, other->rank);
+        fmt::format("{} meets {}{} on rank {}", describe(meeting[odd]), other->leg->operation,
+                    graph.empty() || graph == meeting[odd].leg->graph ? "" : " of " + graph, other->rank);
   }
   return problems;
 }
@@ -108,8 +159,7 @@ RankProblems conflicting_calls(const std::vector<Traffic>& by_rank) {
     for (const Meeting* meeting : meetings.of_call[rank][next[rank]]) {
       const Party& own = *std::ranges::find(*meeting, rank, &Party::rank);
       if (std::ssize(*meeting) != own.leg->parties) {
-        unanswered[rank] =
-            fmt::format("{} is made by {} of its {} ranks", describe(own), meeting->size(), own.leg->parties);
+        blame_absence(meetings, *meeting, own, unanswered);
       } else if (!arrived(meeting)) {
         deadlocked[rank] = describe(own) + " would wait for ranks that order their calls differently";
       }

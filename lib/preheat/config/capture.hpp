@@ -3,20 +3,14 @@
 #include <nlohmann/json_fwd.hpp>
 
 #include <cstdint>
-#include <map>
 #include <optional>
-#include <string>
 #include <vector>
+
+#include "preheat/config/graph_key.hpp"
 
 namespace preheat {
 
 class Setting;
-
-/// Everything that a graph freezes, as named integers.
-using GraphKey = std::map<std::string, int64_t>;
-
-/// "{tokens: 256, ws_long: 64}", as a config would have it.
-std::string key_text(const GraphKey& key);
 
 /// Consecutive steps that share a key.
 struct KeySegment {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "preheat/plan/batch_ramp.hpp"
 #include "preheat/plan/model_weights.hpp"
+#include "preheat/plan/pipeline_schedule.hpp"
 
 namespace preheat {
 namespace {
@@ -18,41 +20,77 @@ double block_size(const ModelConfig& model, int64_t block, double tp) {
   return real(model.hidden_size) * (heads * real(model.head_dim) + 3 * real(model.intermediate_size) / tp);
 }
 
-/// The bytes that a block saves for its backward pass, for each token.
-double saved_bytes(const ModelConfig& model, int64_t block, double tp, double element) {
+/// The bytes that a block saves for its backward pass, for each token that attends to `reach` others.
+double saved_bytes(const ModelConfig& model, int64_t block, double tp, double element, double reach) {
   if (block == 0) return 0;
   if (block == head_block(model)) return 3 * kFloatBytes * real(model.vocab_size) / tp;
   const double split = 4 * real(model.intermediate_size) + 6 * real(model.heads) * real(model.head_dim);
-  return element * (6 * real(model.hidden_size) + split / tp);
+  return element * (6 * real(model.hidden_size) + split / tp) + kFloatBytes * real(model.heads) / tp * reach;
+}
+
+double element_bytes(const ModelConfig& model) { return model.dtype == Precision::bf16 ? 2 : kFloatBytes; }
+
+double held_weights(const ModelConfig& model, const RankGrid& grid, int rank) {
+  double weights = 0;
+  for (const int stage : grid.stages(rank)) {
+    for (const int64_t block : stage_blocks(model, grid, stage))
+      weights += block_size(model, block, grid.size(Axis::tp));
+  }
+  return weights;
+}
+
+/// What all the microbatches in flight on a rank have saved. With `fp8`, that includes the weights, widened again.
+double activation_bytes(const ModelConfig& model, const KeyShape& shape, int64_t microbatches, bool fp8,
+                        const RankGrid& grid, int rank) {
+  const double tp = grid.size(Axis::tp);
+  const double tokens = real(shape.micro_batch) * real(shape.seq_len) / grid.size(Axis::cp);
+  double bytes = 0;
+  for (const int stage : grid.stages(rank)) {
+    for (const int64_t block : stage_blocks(model, grid, stage)) {
+      const int64_t window = shape.windows.of_block(model, block);
+      const double reach = std::min(real(shape.seq_len), real(window > 0 ? window : shape.seq_len) + kAttentionBand);
+      const double widened = fp8 && block > 0 ? element_bytes(model) * block_size(model, block, tp) : 0;
+      bytes += real(most_in_flight(grid, stage, microbatches)) *
+               (widened + tokens * saved_bytes(model, block, tp, element_bytes(model), reach));
+    }
+  }
+  return bytes;
 }
 
 }  // namespace
 
-ModelMemory estimate_memory(const ModelConfig& model, const StepShape& shape, const RankGrid& grid, int rank) {
-  const double element = model.dtype == Precision::bf16 ? 2 : kFloatBytes;
-  const double tp = grid.size(Axis::tp);
+double stage_memory(const ModelConfig& model, const StepShape& shape, const RankGrid& grid, int rank) {
   const double tokens = real(shape.micro_batch) * real(shape.seq_len);
-  double weights = 0;
-  double activations = 0;
-  for (const int stage : grid.stages(rank)) {
-    const double in_flight = real(std::min<int64_t>(shape.microbatches, grid.stage_count() - stage));
-    for (const int64_t block : stage_blocks(model, grid, stage)) {
-      weights += block_size(model, block, tp);
-      activations += in_flight * tokens / grid.size(Axis::cp) * saved_bytes(model, block, tp, element);
-    }
-  }
+  const double weights = held_weights(model, grid, rank);
   // The unsharded run holds one whole block with its gradient, each block's input, and this rank's share of the result.
   double whole_block = 0;
   for (const int64_t block : {int64_t{1}, head_block(model)}) {
     whole_block = std::max(whole_block, 2 * kFloatBytes * block_size(model, block, 1) +
-                                            tokens * saved_bytes(model, block, 1, kFloatBytes));
+                                            tokens * saved_bytes(model, block, 1, kFloatBytes, 0));
   }
   const double unsharded =
       whole_block + kFloatBytes * (weights + tokens * real(model.layers) * real(model.hidden_size));
-  // Weights, gradients and two moments: as they are, as they were before the phase, and as they were before capture.
-  constexpr double kCaptureCopies = 4 * 3;
-  return {.stage = 2 * element * weights + std::max(activations, unsharded),
-          .capture = kCaptureCopies * element * weights + activations};
+  const double activations =
+      activation_bytes(model, {shape.micro_batch, shape.seq_len}, shape.microbatches, false, grid, rank);
+  return 2 * element_bytes(model) * weights + std::max(activations, unsharded);
+}
+
+double capture_memory(const ModelConfig& model, const ModelRun& run, const RankGrid& grid, int rank) {
+  const bool fp8 = run.capture.fp8_exact_scale_calls.has_value();
+  const int64_t microbatches = BatchRamp(run.batch, grid.size(Axis::dp)).max_accumulation();
+  // Every key's graphs keep their activations, and an eager step needs as much again.
+  double graphs = 0;
+  double eager = 0;
+  for (const auto& [key, shape] : run.shapes) {
+    const double activations = activation_bytes(model, shape, microbatches, fp8, grid, rank);
+    graphs += activations;
+    eager = std::max(eager, activations);
+  }
+  // A weight, its gradient and its FP8 copy; and a replica's share of a master copy and two moments.
+  const double state = 2 * element_bytes(model) + (fp8 ? 1 : 0) + 3 * kFloatBytes / grid.size(Axis::dp);
+  // The state as it is, as it was before the warmup, as it was before the step, and as a CPU capture saves it.
+  constexpr double kStateCopies = 4;
+  return kStateCopies * state * held_weights(model, grid, rank) + graphs + eager;
 }
 
 }  // namespace preheat

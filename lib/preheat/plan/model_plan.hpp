@@ -16,7 +16,7 @@ ModelConfig builtin_model(const RankGrid& grid, const ParallelConfig& parallel =
 /// over the grid.
 void check_model_fits(const ModelConfig& model, const std::optional<BatchConfig>& batch, const RankGrid& grid);
 
-/// What one replica takes in during the step that the stage and capture phases run.
+/// What one replica takes in during the step that the stage phase checks.
 struct StepShape {
   int64_t microbatches = 1;
   int64_t micro_batch = 1;

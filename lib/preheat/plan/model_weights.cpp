@@ -22,9 +22,11 @@ WeightSlice share(int64_t dim, int64_t size, int rank, int ranks) {
 // each weight has a gradient that stands well clear of rounding.
 std::vector<WeightSpec> layer_weights(const ModelConfig& model, int64_t layer, int tp_rank, int tp) {
   std::vector<WeightSpec> weights;
+  Fp8Part part = Fp8Part::attention;
   const auto add = [&](const char* role, std::vector<int64_t> shape, double mean, double deviation, WeightSlice slice) {
     const std::string name = fmt::format("layers.{}.{}", layer, role);
-    weights.push_back({role, name, name, std::move(shape), mean, deviation, slice});
+    const Fp8Part fp8 = shape.size() == 2 ? part : Fp8Part::none;
+    weights.push_back({role, name, name, std::move(shape), mean, deviation, slice, fp8});
   };
   const auto norm = [&](const char* role, int64_t size) { add(role, {size}, 1, kNormDeviation, {0, 0, size}); };
   const int64_t hidden = model.hidden_size;
@@ -47,6 +49,7 @@ std::vector<WeightSpec> layer_weights(const ModelConfig& model, int64_t layer, i
     norm("k_norm", model.head_dim);
   }
   row("o", queries);
+  part = Fp8Part::mlp;
   norm("mlp_norm", hidden);
   column("gate", model.intermediate_size, share(0, model.intermediate_size, tp_rank, tp));
   column("up", model.intermediate_size, share(0, model.intermediate_size, tp_rank, tp));
@@ -62,14 +65,14 @@ int64_t WeightSpec::whole_size() const {
 
 std::vector<WeightSpec> block_weights(const ModelConfig& model, int64_t block, int tp_rank, int tp) {
   const int64_t hidden = model.hidden_size;
-  const auto vocabulary = [&](const char* name, const char* seed) {
-    return WeightSpec{name, name, seed, {model.vocab_size, hidden}, 0, 1, share(0, model.vocab_size, tp_rank, tp)};
+  const auto vocabulary = [&](const char* name, const char* seed, Fp8Part fp8) {
+    return WeightSpec{name, name, seed, {model.vocab_size, hidden}, 0, 1, share(0, model.vocab_size, tp_rank, tp), fp8};
   };
-  if (block == 0) return {vocabulary("embedding", "embedding")};
+  if (block == 0) return {vocabulary("embedding", "embedding", Fp8Part::none)};
   if (block < head_block(model)) return layer_weights(model, block - 1, tp_rank, tp);
   // The final norm scales the logits, and its random signs stop a tied head from just echoing the input token.
   return {{"final_norm", "final_norm", "final_norm", {hidden}, 0, inverse_root(hidden), {0, 0, hidden}},
-          vocabulary("head", model.tie_embeddings ? "embedding" : "head")};
+          vocabulary("head", model.tie_embeddings ? "embedding" : "head", Fp8Part::head)};
 }
 
 std::vector<int64_t> stage_blocks(const ModelConfig& model, const RankGrid& grid, int stage) {

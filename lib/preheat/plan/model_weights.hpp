@@ -19,6 +19,9 @@ struct WeightSlice {
   int64_t length = 0;
 };
 
+/// Which refresh makes a weight's FP8 copy.
+enum class Fp8Part { none, attention, mlp, head };
+
 struct WeightSpec {
   std::string role;            ///< Unique in its block: "q".
   std::string name;            ///< Unique in the model: "layers.3.q".
@@ -27,6 +30,7 @@ struct WeightSpec {
   double mean = 0;
   double deviation = 1;
   WeightSlice slice;  ///< This tensor-parallel rank's part.
+  Fp8Part fp8 = Fp8Part::none;
 
   int64_t whole_size() const;
   int64_t shard_size() const { return whole_size() / shape[slice.dim] * slice.length; }

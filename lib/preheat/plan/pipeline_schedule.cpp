@@ -1,5 +1,7 @@
 #include "preheat/plan/pipeline_schedule.hpp"
 
+#include <algorithm>
+
 namespace preheat {
 namespace {
 
@@ -28,6 +30,10 @@ std::optional<StagePass> choose_pass(const PassCounts& done, int holder, int pp,
 std::optional<StagePass> StagePass::next(int stage_count) const {
   if (backward) return stage == 0 ? std::nullopt : std::optional(StagePass{stage - 1, microbatch, true});
   return stage + 1 == stage_count ? StagePass{stage, microbatch, true} : StagePass{stage + 1, microbatch, false};
+}
+
+int64_t most_in_flight(const RankGrid& grid, int stage, int64_t microbatches) {
+  return std::min<int64_t>(microbatches, grid.stage_count() - stage);
 }
 
 std::vector<PipelineTick> pipeline_schedule(const RankGrid& grid, int rank, int64_t microbatches) {

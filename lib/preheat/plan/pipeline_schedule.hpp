@@ -21,6 +21,9 @@ struct StagePass {
   std::optional<StagePass> next(int stage_count) const;
 };
 
+/// The most microbatches that a stage has passed forward and not yet backward, in a step of `microbatches`.
+int64_t most_in_flight(const RankGrid& grid, int stage, int64_t microbatches);
+
 /// A rank runs its pass, if it has one, and then makes one exchange: it sends that pass's result, and receives the
 /// inputs of `arrivals`.
 struct PipelineTick {

@@ -5,6 +5,7 @@
 #include "preheat/plan/batch_ramp.hpp"
 #include "preheat/plan/capture_plan.hpp"
 #include "preheat/plan/model_plan.hpp"
+#include "preheat/plan/model_run.hpp"
 #include "preheat/rehearsal/command.hpp"
 
 namespace preheat {
@@ -24,6 +25,7 @@ Config resolve_config(const RunRequest& request, int world) {
     if (config.model) check_model_fits(*config.model, config.batch, grid);
     if (config.batch) std::ignore = BatchRamp(*config.batch, grid.size(Axis::dp));
     if (config.capture) plan_capture(*config.capture);
+    if (config.model) plan_model_run(config.capture, config.batch, grid);
   } catch (const UsageError& error) {
     throw UsageError(config.locate(error));
   }

@@ -21,24 +21,30 @@ std::vector<ShardedWeight> ModelStage::weights() const {
   return all;
 }
 
-at::Tensor ModelStage::forward(const at::Tensor& input, const at::Tensor& targets) {
+void ModelStage::add_fp8_copies() {
+  for (ShardedBlock& block : blocks_) block.add_fp8_copies();
+}
+
+at::Tensor ModelStage::forward(const at::Tensor& input, const at::Tensor& targets, int64_t slot,
+                               const AttentionSettings& attention) {
+  if (in_flight_.contains(slot)) throw std::logic_error("a slot takes a new microbatch only after its backward pass");
   const at::AutoGradMode recording(mode.training);
   const at::Tensor leaf = first() ? input : input.detach().requires_grad_();
   at::Tensor output = blocks_.empty() ? leaf.clone() : leaf;
-  for (const ShardedBlock& block : blocks_) output = block.forward(output);
+  for (const ShardedBlock& block : blocks_) output = block.forward(output, attention);
   if (last_ && targets.defined()) output = blocks_.back().token_losses(output, targets);
   if (!mode.training) return output;
-  in_flight_.push_back({leaf, output});
+  in_flight_[slot] = {leaf, output};
   if (!mode.deallocate_outputs) return output;
   at::Tensor values = output.detach();
   output.set_data(output.new_empty({}).expand(output.sizes()));
   return values;
 }
 
-at::Tensor ModelStage::backward(const at::Tensor& output_gradient) {
-  if (in_flight_.empty()) throw std::logic_error("a backward pass needs a forward pass in training mode before it");
-  const SavedPass saved = std::move(in_flight_.front());
-  in_flight_.pop_front();
+at::Tensor ModelStage::backward(const at::Tensor& output_gradient, int64_t slot) {
+  const auto held = in_flight_.extract(slot);
+  if (held.empty()) throw std::logic_error("a backward pass needs a forward pass in training mode before it");
+  const SavedPass& saved = held.mapped();
   saved.output.backward(output_gradient);
   return saved.input.grad();
 }

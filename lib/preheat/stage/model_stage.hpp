@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <deque>
+#include <map>
 #include <vector>
 
 #include "preheat/stage/sharded_block.hpp"
@@ -18,7 +18,7 @@ struct StageMode {
   bool operator==(const StageMode&) const = default;
 };
 
-/// This rank's part of one pipeline stage. Microbatches go backward in the order in which they went forward.
+/// This rank's part of one pipeline stage. Each microbatch in flight has a slot, of the caller's choice.
 class ModelStage {
  public:
   ModelStage(const ModelConfig& model, const RankGrid& grid, int index, const BlockGroups& groups, at::Device device);
@@ -29,12 +29,14 @@ class ModelStage {
   bool first() const { return index_ == 0; }
   bool last() const { return last_; }
   std::vector<ShardedWeight> weights() const;
+  void add_fp8_copies();
 
   /// Takes token ids on the first stage, and activations elsewhere. The last stage gives each token's loss if there
   /// are `targets`, and otherwise the logits of this rank's vocabulary.
-  at::Tensor forward(const at::Tensor& input, const at::Tensor& targets = {});
+  at::Tensor forward(const at::Tensor& input, const at::Tensor& targets = {}, int64_t slot = 0,
+                     const AttentionSettings& attention = {});
   /// Adds to the weights' gradients. Returns the gradient of the input; nothing on the first stage.
-  at::Tensor backward(const at::Tensor& output_gradient);
+  at::Tensor backward(const at::Tensor& output_gradient, int64_t slot);
   size_t in_flight() const { return in_flight_.size(); }
 
   /// One buffer of which all the weights' gradients are views, so that one collective reduces them and their addresses
@@ -53,7 +55,7 @@ class ModelStage {
   bool last_;
   at::TensorOptions options_;
   std::vector<ShardedBlock> blocks_;
-  std::deque<SavedPass> in_flight_;
+  std::map<int64_t, SavedPass> in_flight_;
   at::Tensor gradients_;
 };
 

@@ -3,7 +3,9 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cmath>
 
+#include "preheat/stage/attention.hpp"
 #include "preheat/stage/seeded_values.hpp"
 #include "preheat/stage/sharded_ops.hpp"
 
@@ -26,7 +28,8 @@ class Rotation {
   Rotation(const ModelConfig& model, const at::Tensor& positions, at::ScalarType type) {
     const at::Tensor exponents =
         at::arange(0, model.head_dim, 2, positions.options().dtype(at::kDouble)) / -model.head_dim;
-    const at::Tensor angles = at::outer(positions.to(at::kDouble), at::pow(model.rope_theta, exponents)).unsqueeze(1);
+    const at::Tensor speeds = (exponents * std::log(model.rope_theta)).exp();
+    const at::Tensor angles = at::outer(positions.to(at::kDouble), speeds).unsqueeze(1);
     cosines_ = at::cat({angles.cos(), angles.cos()}, -1).to(type);
     signed_sines_ = at::cat({-angles.sin(), angles.sin()}, -1).to(type);
   }
@@ -56,6 +59,17 @@ const ShardedWeight& ShardedBlock::weight(std::string_view role) const {
   return *found;
 }
 
+void ShardedBlock::add_fp8_copies() {
+  for (ShardedWeight& held : weights_) {
+    if (held.spec.fp8 != Fp8Part::none) held.fp8.emplace(held.values);
+  }
+}
+
+at::Tensor ShardedBlock::matrix(std::string_view role) const {
+  const ShardedWeight& held = weight(role);
+  return held.fp8 ? held.fp8->stand_in_for(held.values) : held.values;
+}
+
 at::Tensor ShardedBlock::normed(const at::Tensor& input, const at::Tensor& scale) const {
   return at::rms_norm(input, scale.sizes(), scale, model_.norm_eps);
 }
@@ -63,14 +77,12 @@ at::Tensor ShardedBlock::normed(const at::Tensor& input, const at::Tensor& scale
 at::Tensor ShardedBlock::embed(const at::Tensor& tokens) const {
   const ShardedWeight& table = weight("embedding");
   const LocalTokens local(tokens, table.spec.slice);
-  return sum_parts(at::embedding(table.values, local.rows).masked_fill(local.elsewhere.unsqueeze(-1), 0), groups_.tp);
+  return sum_parts(look_up(table.values, local.rows).masked_fill(local.elsewhere.unsqueeze(-1), 0), groups_.tp);
 }
 
-at::Tensor ShardedBlock::attention(const at::Tensor& input) const {
+at::Tensor ShardedBlock::attention(const at::Tensor& input, const AttentionSettings& settings) const {
   const at::Tensor shared = fan_out(normed(input, weight("attention_norm").values), groups_.tp);
-  const auto used = [&](std::string_view role) {
-    return fan_out_shard(weight(role).values, weight(role).spec, groups_.tp);
-  };
+  const auto used = [&](std::string_view role) { return fan_out_shard(matrix(role), weight(role).spec, groups_.tp); };
   const auto heads = [&](std::string_view role) {
     return project(shared, used(role)).unflatten(-1, {-1, model_.head_dim});
   };
@@ -81,32 +93,30 @@ at::Tensor ShardedBlock::attention(const at::Tensor& input) const {
     queries = normed(queries, used("q_norm"));
     keys = normed(keys, used("k_norm"));
   }
-  const int64_t length = input.size(1);
-  const at::Tensor all_positions = at::arange(length * groups_.cp.size(), input.options().dtype(at::kLong));
-  const at::Tensor positions = all_positions.narrow(0, length * groups_.cp.rank(), length);
-  const Rotation rotate(model_, positions, input.scalar_type());
+  const int64_t first = input.size(1) * groups_.cp.rank();
+  const Rotation rotate(model_, at::arange(first, first + input.size(1), input.options().dtype(at::kLong)),
+                        input.scalar_type());
 
-  // Each cp rank's queries attend to the keys and values of all. The built-in causal mask starts at position 0.
+  // Each cp rank's queries attend to the keys and values of all.
   const at::Tensor context = gather_parts(at::stack({rotate(keys), values}), 2, groups_.cp).transpose(2, 3);
-  std::optional<at::Tensor> visible;
-  if (groups_.cp.size() > 1) visible = positions.unsqueeze(1) >= all_positions;
-  const at::Tensor mixed = at::scaled_dot_product_attention(rotate(queries).transpose(1, 2), context[0], context[1],
-                                                            visible, 0, !visible, std::nullopt, /*enable_gqa=*/true);
-  return sum_parts(project(mixed.transpose(1, 2).flatten(2), weight("o").values), groups_.tp);
+  const at::Tensor mixed =
+      attend(rotate(queries).transpose(1, 2), context[0], context[1], first, settings.windows.of_block(model_, index_),
+             settings.scale.value_or(settings.windows.scale(model_)));
+  return sum_parts(project(mixed.transpose(1, 2).flatten(2), matrix("o")), groups_.tp);
 }
 
 at::Tensor ShardedBlock::feed_forward(const at::Tensor& input) const {
   const at::Tensor shared = fan_out(normed(input, weight("mlp_norm").values), groups_.tp);
-  const at::Tensor gated = at::silu(project(shared, weight("gate").values)) * project(shared, weight("up").values);
-  return sum_parts(project(gated, weight("down").values), groups_.tp);
+  const at::Tensor gated = at::silu(project(shared, matrix("gate"))) * project(shared, matrix("up"));
+  return sum_parts(project(gated, matrix("down")), groups_.tp);
 }
 
-at::Tensor ShardedBlock::forward(const at::Tensor& input) const {
+at::Tensor ShardedBlock::forward(const at::Tensor& input, const AttentionSettings& settings) const {
   if (index_ == 0) return embed(input);
   if (index_ == head_block(model_)) {
-    return project(fan_out(normed(input, weight("final_norm").values), groups_.tp), weight("head").values);
+    return project(fan_out(normed(input, weight("final_norm").values), groups_.tp), matrix("head"));
   }
-  const at::Tensor attended = input + attention(input);
+  const at::Tensor attended = input + attention(input, settings);
   return attended + feed_forward(attended);
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
+#include "preheat/capture/rank_parts.hpp"
 #include "preheat/stage/seeded_values.hpp"
 
 namespace preheat {
@@ -10,27 +11,25 @@ namespace {
 
 constexpr int64_t kBucketElements = 1 << 24;  // bounds the scratch memory of a reduction
 
-std::vector<TensorGroup> connect_groups(const Cluster& cluster, Device& device) {
-  std::vector<TensorGroup> groups;
-  for (const Axis axis : kAxes) {
-    const int first = cluster.grid().group(cluster.rank(), axis).front();
-    groups.emplace_back(fmt::format("the {} group of rank {}", name(axis), first), device.connect(cluster.group(axis)));
-  }
-  return groups;
-}
-
 }  // namespace
 
-ShardedModel::ShardedModel(const ModelConfig& model, const Cluster& cluster, Device& device)
+ShardedModel::ShardedModel(const ModelConfig& model, RankGrid grid, int rank, at::Device device,
+                           std::vector<TensorGroup> groups)
     : config_(model),
-      grid_(cluster.grid()),
-      rank_(cluster.rank()),
-      device_(device.name()),
-      groups_(connect_groups(cluster, device)),
+      grid_(std::move(grid)),
+      rank_(rank),
+      device_(device),
+      groups_(std::move(groups)),
       loss_(at::zeros({}, at::dtype(at::kFloat).device(device_))) {
   const BlockGroups sharers{group(Axis::tp), group(Axis::cp)};
   for (const int stage : grid_.stages(rank_)) stages_.emplace_back(model, grid_, stage, sharers, device_);
 }
+
+ShardedModel::ShardedModel(const ModelConfig& model, const Cluster& cluster, Device& device)
+    : ShardedModel(model, cluster.grid(), cluster.rank(), at::Device(device.name()),
+                   AxisGroups(cluster, device).all()) {}
+
+at::TensorOptions ShardedModel::options() const { return at::dtype(scalar_type(config_.dtype)).device(device_); }
 
 std::vector<ShardedWeight> ShardedModel::weights() const {
   std::vector<ShardedWeight> all;
@@ -49,42 +48,44 @@ at::Tensor ShardedModel::own_positions(const at::Tensor& sequences) const {
   return sequences.narrow(1, length * group(Axis::cp).rank(), length);
 }
 
-at::Tensor ShardedModel::run_pass(const StagePass& pass, const at::Tensor& input, const at::Tensor& tokens) {
-  ModelStage& stage = stages_.at(pass.stage / grid_.size(Axis::pp));
-  if (!pass.backward) {
-    const at::Tensor sequences = tokens[pass.microbatch];
-    return stage.forward(stage.first() ? own_positions(sequences.slice(1, 0, -1)) : input,
-                         own_positions(sequences.slice(1, 1)));
-  }
-  if (!stage.last()) return stage.backward(input);
-  // The input is each token's loss, of which the step's loss is the mean.
-  const int64_t step_tokens = tokens.size(0) * tokens.size(1) * (tokens.size(2) - 1) * grid_.size(Axis::dp);
-  const double share = 1 / static_cast<double>(step_tokens);
-  loss_.add_(input.detach().sum(), share);
-  return stage.backward(at::full_like(input, share));
+double ShardedModel::token_share(const StepShape& shape) const {
+  return 1 / static_cast<double>(shape.microbatches * shape.micro_batch * shape.seq_len * grid_.size(Axis::dp));
 }
 
-void ShardedModel::run_pipeline(const at::Tensor& tokens, PassResults* results) {
+at::Tensor ShardedModel::run_pass(const StagePass& pass, const at::Tensor& input, const at::Tensor& tokens,
+                                  double share) {
+  ModelStage& held = stage(pass.stage);
+  if (!pass.backward) {
+    const at::Tensor sequences = tokens[pass.microbatch];
+    return held.forward(held.first() ? own_positions(sequences.slice(1, 0, -1)) : input,
+                        own_positions(sequences.slice(1, 1)), pass.microbatch);
+  }
+  if (!held.last()) return held.backward(input, pass.microbatch);
+  // The input is each token's loss, of which the step's loss is the mean.
+  loss_.add_(input.detach().sum(), share);
+  return held.backward(at::full_like(input, share), pass.microbatch);
+}
+
+void ShardedModel::run_pipeline(const StepShape& shape, const PassRunner& run) const {
   const TensorGroup& pipeline = group(Axis::pp);
-  const std::array shape = {tokens.size(1), (tokens.size(2) - 1) / grid_.size(Axis::cp), config_.hidden_size};
+  const std::array sizes = {shape.micro_batch, shape.seq_len / grid_.size(Axis::cp), config_.hidden_size};
   std::map<StagePass, at::Tensor> inputs;
-  for (const PipelineTick& tick : pipeline_schedule(grid_, rank_, tokens.size(0))) {
+  for (const PipelineTick& tick : pipeline_schedule(grid_, rank_, shape.microbatches)) {
     std::vector<TensorTransfer> sends;
     if (tick.pass) {
-      const at::Tensor result = run_pass(*tick.pass, inputs[*tick.pass], tokens);
+      const at::Tensor result = run(*tick.pass, inputs[*tick.pass]);
       inputs.erase(*tick.pass);
       if (const auto next = tick.pass->next(grid_.stage_count())) {
-        if (results != nullptr) (*results)[*tick.pass] = result;
-        if (grid_.holder(next->stage) == pipeline.rank()) {
-          inputs[*next] = result;
-        } else {
+        if (grid_.holder(next->stage) != pipeline.rank()) {
           sends.push_back({result.contiguous(), grid_.holder(next->stage)});
+        } else if (result.defined()) {
+          inputs[*next] = result.clone();
         }
       }
     }
     std::vector<TensorTransfer> receives;
     for (const StagePass& pass : tick.arrivals) {
-      inputs[pass] = at::empty(shape, at::dtype(scalar_type(config_.dtype)).device(device_));
+      inputs[pass] = at::empty(sizes, options());
       receives.push_back({inputs[pass], grid_.holder(pass.backward ? pass.stage + 1 : pass.stage - 1)});
     }
     pipeline.exchange(sends, receives);
@@ -92,7 +93,8 @@ void ShardedModel::run_pipeline(const at::Tensor& tokens, PassResults* results) 
 }
 
 // The first and the last stage each hold a copy of a tied weight. Equal gradients keep the copies equal.
-void ShardedModel::join_tied_gradients() {
+void ShardedModel::join_tied_gradients() const {
+  if (!config_.tie_embeddings) return;
   std::vector<at::Tensor> copies;
   for (const ShardedWeight& weight : weights()) {
     if (weight.spec.seed == "embedding") copies.push_back(weight.values.grad());
@@ -119,11 +121,14 @@ void ShardedModel::reduce_gradients() {
   }
 }
 
-void ShardedModel::compute_gradients(const at::Tensor& tokens, PassResults* results) {
-  for (ModelStage& stage : stages_) stage.gradients().zero_();
+void ShardedModel::compute_gradients(const at::Tensor& tokens, PassResults& results) {
+  for (ModelStage& held : stages_) held.gradients().zero_();
   loss_.zero_();
-  run_pipeline(tokens, results);
-  if (config_.tie_embeddings) join_tied_gradients();
+  const StepShape shape{tokens.size(0), tokens.size(1), tokens.size(2) - 1};
+  run_pipeline(shape, [&](const StagePass& pass, const at::Tensor& input) {
+    return results[pass] = run_pass(pass, input, tokens, token_share(shape));
+  });
+  join_tied_gradients();
   reduce_gradients();
 }
 

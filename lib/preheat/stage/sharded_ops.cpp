@@ -102,6 +102,20 @@ at::Tensor fan_out_shard(const at::Tensor& shard, const WeightSpec& spec, const 
   return LinearMap::apply(shard, identity(), sum_copies);
 }
 
+at::Tensor look_up(const at::Tensor& table, const at::Tensor& rows) {
+  const TensorMap pick = [rows](const at::Tensor& whole) { return at::embedding(whole, rows); };
+  const TensorMap spread = [rows, count = table.size(0)](const at::Tensor& gradient) {
+    const at::Tensor chosen = at::arange(count, rows.options()).unsqueeze(1) == rows.flatten();
+    return project(chosen.to(gradient.scalar_type()), gradient.flatten(0, -2).t());
+  };
+  return LinearMap::apply(table, pick, spread);
+}
+
+at::Tensor straight_through(const at::Tensor& original, const at::Tensor& values) {
+  const TensorMap replace = [&values](const at::Tensor&) { return values; };
+  return LinearMap::apply(original, replace, identity());
+}
+
 at::Tensor project(const at::Tensor& input, const at::Tensor& weight) {
   const bool widen = input.is_cpu() && input.scalar_type() == at::kBFloat16;
   return widen ? WidenedProduct::apply(input, weight) : at::linear(input, weight);

@@ -21,6 +21,12 @@ at::Tensor gather_parts(const at::Tensor& part, int64_t dim, const TensorGroup& 
 /// Marks the shard of a weight that other ranks may hold copies of. Its gradient is summed over those copies.
 at::Tensor fan_out_shard(const at::Tensor& shard, const WeightSpec& spec, const TensorGroup& group);
 
+/// The table's rows. Its gradient is a product, since the GPU kernels that scatter one may add in any order.
+at::Tensor look_up(const at::Tensor& table, const at::Tensor& rows);
+
+/// `values`, whose gradient goes to `original` unchanged.
+at::Tensor straight_through(const at::Tensor& original, const at::Tensor& values);
+
 /// `input` times the transpose of `weight`.
 at::Tensor project(const at::Tensor& input, const at::Tensor& weight);
 

@@ -87,7 +87,7 @@ Comparison compare(ShardedModel& model, const PassResults& passes, const Unshard
     squares += squared_norm(gradient.second);
     count += static_cast<double>(gradient.second.numel());
   }
-  for (const auto& [spec, values] : model.weights()) {
+  for (const auto& [spec, values, fp8] : model.weights()) {
     comparison.add("the gradient of " + spec.name, values.grad(), expected.gradients.at(spec.name), tolerance.tensor,
                    after_reduction, kSmallestScale * kSmallestScale * squares / count);
   }
@@ -102,7 +102,7 @@ bool check_step(ShardedModel& model, const StepShape& shape, const Cluster& clus
   journal.progress("running a pipeline step");
   PassResults passes;
   TrafficLog log;
-  model.compute_gradients(tokens, &passes);
+  model.compute_gradients(tokens, passes);
   for (const TensorGroup& group : model.groups()) group.finish();
 
   const UnshardedResults expected = run_unsharded(model, tokens, cluster, journal);
@@ -111,7 +111,7 @@ bool check_step(ShardedModel& model, const StepShape& shape, const Cluster& clus
   if (const auto damage = review_traffic(cluster.world(), log.calls, damaged_results)) {
     comparison.symptom = Symptom{*damage + (comparison.symptom ? ", and " + comparison.symptom->detail : ""), -1};
   }
-  if (!agree_sound(cluster.world(), journal, check, comparison.symptom)) return false;
+  if (agree_on_cause(cluster.world(), journal, check, comparison.symptom)) return false;
   journal.state_of_rank("model.largest_error", comparison.largest_error);
   if (model.stages().back().last()) journal.state("model.loss", model.loss().item<double>());
   journal.pass(check, fmt::format("loss and gradients match the unsharded model in {}, over {} microbatches of {} x {}",

@@ -8,10 +8,10 @@
 #include "preheat/capture/blame.hpp"
 #include "preheat/health/resources.hpp"
 #include "preheat/plan/model_memory.hpp"
+#include "preheat/stage/decoder_trainer.hpp"
 #include "preheat/stage/stage_warmup.hpp"
 #include "preheat/stage/step_check.hpp"
 #include "preheat/stage/thread_share.hpp"
-#include "preheat/stage/training_step.hpp"
 
 namespace preheat {
 namespace {
@@ -38,28 +38,24 @@ bool fits_in_memory(const PhaseContext& context, double own_bytes) {
   } else {
     context.journal.fail("model memory",
                          fmt::format("the ranks on {} need about {:.1f} GB, but {:.1f} GB are available; lower "
-                                     "model.layers or batch.seq_len, or put fewer ranks on a node",
+                                     "model.layers or a microbatch's tokens, or put fewer ranks on a node",
                                      context.cluster.host(), needed / 1e9, available / 1e9),
                          Fault::usage);
   }
   return false;
 }
 
-/// Collective. The step's shape, once the rank is ready to build the model; nothing if the model does not fit.
-std::optional<StepShape> get_ready(const PhaseContext& context, double ModelMemory::* phase) {
-  const ModelConfig& model = context.config.model.value();
-  const RankGrid& grid = context.cluster.grid();
-  check_model_fits(model, context.config.batch, grid);
+/// Collective. Whether the rank is ready to build a model that needs so many bytes.
+bool get_ready(const PhaseContext& context, double bytes) {
   share_cores(context);
-  const StepShape shape = step_shape(context.config.batch, grid);
-  if (!fits_in_memory(context, estimate_memory(model, shape, grid, context.cluster.rank()).*phase)) return std::nullopt;
+  if (!fits_in_memory(context, bytes)) return false;
   context.journal.progress("building the model");
-  return shape;
+  return true;
 }
 
 StateDigest weight_digests(const ShardedModel& model) {
   NamedTensors weights;
-  for (const auto& [spec, values] : model.weights()) weights[spec.name] = values;
+  for (const auto& [spec, values, fp8] : model.weights()) weights[spec.name] = values;
   return digest(weights, model.device());
 }
 
@@ -79,7 +75,7 @@ bool warm_stages(const PhaseContext& context, ShardedModel& model, const StepSha
   if (const std::string parts = differing_parts(before, weight_digests(model)); !parts.empty()) {
     symptom = Symptom{"the warmup changed " + parts, -1};
   }
-  if (!agree_sound(context.cluster.world(), context.journal, check, symptom)) return false;
+  if (agree_on_cause(context.cluster.world(), context.journal, check, symptom)) return false;
   context.journal.pass(check,
                        fmt::format("each stage ran forward and backward on {} x {} tokens", batch, shape.seq_len));
   return true;
@@ -88,18 +84,30 @@ bool warm_stages(const PhaseContext& context, ShardedModel& model, const StepSha
 class DecoderPhases : public TorchPhases {
  public:
   void stage(const PhaseContext& context) override {
-    const std::optional<StepShape> shape = get_ready(context, &ModelMemory::stage);
-    if (!shape) return;
-    ShardedModel model(*context.config.model, context.cluster, context.device);
-    if (warm_stages(context, model, *shape)) check_step(model, *shape, context.cluster, context.journal);
+    const ModelConfig& config = context.config.model.value();
+    const RankGrid& grid = context.cluster.grid();
+    check_model_fits(config, context.config.batch, grid);
+    const StepShape shape = step_shape(context.config.batch, grid);
+    if (!get_ready(context, stage_memory(config, shape, grid, context.cluster.rank()))) return;
+    ShardedModel model(config, context.cluster, context.device);
+    if (warm_stages(context, model, shape)) check_step(model, shape, context.cluster, context.journal);
   }
 
   void capture(const PhaseContext& context) override {
-    const std::optional<StepShape> shape = get_ready(context, &ModelMemory::capture);
-    if (!shape) return;
-    ShardedModel model(*context.config.model, context.cluster, context.device);
-    AdamW optimizer(model.weights(), model.device());
-    capture_checked(training_step(model, optimizer, *shape), context.cluster.world(), context.journal);
+    Config config = context.config;
+    const RankGrid& grid = context.cluster.grid();
+    check_model_fits(config.model.value(), config.batch, grid);
+    const ModelRun run = plan_model_run(config.capture, config.batch, grid);
+    if (!get_ready(context, capture_memory(*config.model, run, grid, context.cluster.rank()))) return;
+    config.capture = run.capture;
+    config.batch = run.batch;
+    const TrainingRank rank(PhaseContext{config, context.cluster, context.device, context.journal, context.site});
+    DecoderTrainer trainer(rank, grid, *config.model, run);
+    try {
+      trainer.warm_up();
+    } catch (const WarmupFailure&) {
+      return;  // the journal has it, and the ranks are still in step
+    }
   }
 };
 

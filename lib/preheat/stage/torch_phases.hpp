@@ -14,7 +14,7 @@ class TorchPhases {
 
   /// Warms this rank's stages, then checks one real pipeline step against the same model unsharded.
   virtual void stage(const PhaseContext& context) = 0;
-  /// Captures the training step as a graph, and checks its replays against eager.
+  /// Runs the capture plan on the model: captures every graph, and checks its replays against eager.
   virtual void capture(const PhaseContext& context) = 0;
 };
 

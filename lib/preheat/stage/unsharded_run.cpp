@@ -58,7 +58,7 @@ class UnshardedRun {
       : sharded_(sharded), model_(sharded.config()), rank_(rank), token_share_(token_share) {
     const at::TensorOptions options = at::dtype(at::kFloat).device(sharded.device());
     results.loss = at::zeros({}, options);
-    for (const auto& [spec, values] : sharded.weights()) {
+    for (const auto& [spec, values, fp8] : sharded.weights()) {
       const auto [summed, added] = by_seed_.try_emplace(spec.seed);
       if (added) summed->second = at::zeros(values.sizes(), options);
       results.gradients[spec.name] = summed->second;

@@ -30,6 +30,11 @@ TEST(ConflictingCalls, ACallThatNobodyAnswersIsToldFromThoseBehindIt) {
               ElementsAre(Pair(0, HasSubstr("is made by 1 of its 2 ranks"))));
 }
 
+TEST(ConflictingCalls, TheOneRankThatLeavesACallOutIsAtFault) {
+  const TrafficCall sum = call("dp", 3);
+  EXPECT_THAT(conflicting_calls({{sum, sum}, {sum}, {sum, sum}}), ElementsAre(Pair(1, HasSubstr("not by this one"))));
+}
+
 TEST(ConflictingCalls, AnOrderThatDeadlocksAcrossGroupsIsFound) {
   const TrafficCall a = call("a", 2);
   const TrafficCall b = call("b", 2);

@@ -59,6 +59,7 @@ void GraphMemory::note_made(const at::Tensor& tensor, bool has_values) {
   Buffer& buffer = buffer_of(tensor);
   buffer.source = has_values ? Source::result : Source::allocation;
   buffer.written = has_values;
+  buffer.floating = tensor.is_floating_point();
 }
 
 void GraphMemory::note_write(const at::Tensor& tensor) {
@@ -97,7 +98,8 @@ void GraphMemory::settle(Buffer& buffer) {
     inputs_.push_back(&buffer);
   } else if (alive) {
     buffer.use(alive);  // an output, which has no values until the first replay
-    if (!saved && alive.nbytes() > 0) std::memset(alive.mutable_data(), kNotANumber, alive.nbytes());
+    // Integers stay as they are: the capture of a later graph may run an operator that takes them as indices.
+    if (!saved && buffer.floating && alive.nbytes() > 0) std::memset(alive.mutable_data(), kNotANumber, alive.nbytes());
     inputs_.push_back(&buffer);
   } else {
     buffer.temporary = true;

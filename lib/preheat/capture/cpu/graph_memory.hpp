@@ -43,6 +43,7 @@ class GraphMemory {
     c10::Storage stand_in;
     Source source = Source::caller;
     bool written = false;
+    bool floating = false;
     bool temporary = false;
     c10::Storage memory;  ///< What the stand-in points into, where the graph owns that.
     c10::Storage saved;   ///< The bytes from before the first write, or those that the host put there.

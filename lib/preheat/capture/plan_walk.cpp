@@ -1,0 +1,172 @@
+#include "preheat/capture/plan_walk.hpp"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "preheat/capture/capture_protocol.hpp"
+#include "preheat/capture/replay_check.hpp"
+
+namespace preheat {
+namespace {
+
+// A value that was baked in may well be right for the first replay.
+constexpr int kProofs = 2;
+
+class PlanWalk {
+ public:
+  explicit PlanWalk(const Warmup& warmup)
+      : warmup_(warmup),
+        schedule_(warmup.rank.schedule),
+        plan_(schedule_.plan()),
+        world_(warmup.rank.cluster.world()),
+        journal_(warmup.rank.journal) {}
+
+  void run() {
+    agree_on_plan();
+    for (size_t position = 0; position < plan_.steps.size(); ++position) visit(position);
+    warmup_.vote(kReplayCheck, unproven_graph());
+    conclude();
+  }
+
+ private:
+  std::vector<PlannedGraph*> graphs_of(GraphKind kind, const GraphKey& key = {}) const {
+    std::vector<PlannedGraph*> graphs;
+    for (PlannedGraph& graph : warmup_.table.graphs()) {
+      if (graph.kind() == kind && graph.key() == key) graphs.push_back(&graph);
+    }
+    return graphs;
+  }
+
+  std::string describe_position(size_t position) const {
+    if (position >= plan_.steps.size()) return "the end of the warmup";
+    const Step step = schedule_.warmup_step(position);
+    return fmt::format("step {} with key {} and {} of at most {} microbatches{}", step.number, key_text(step.key),
+                       step.microbatches, schedule_.most_microbatches(),
+                       position == plan_.fp8_capture_at ? ", after the FP8 capture" : "");
+  }
+
+  /// Ranks with different plans would not even hold the same votes.
+  void agree_on_plan() const {
+    warmup_.rank.renew_deadline();
+    const auto longest = static_cast<size_t>(world_.all_reduce(std::ssize(plan_.steps), Reduction::max));
+    for (size_t position = 0; position < longest; ++position) {
+      const std::string own = describe_position(position);
+      if (world_.all(world_.broadcast(own, 0) == own)) continue;
+      const std::vector<std::string> all = world_.all_gather(own);
+      const auto other = std::ranges::find_if(all, [&](const std::string& text) { return text != own; });
+      const auto graphs = position < plan_.steps.size()
+                              ? graphs_of(GraphKind::keyed, schedule_.warmup_step(position).key)
+                              : std::vector<PlannedGraph*>();
+      const Symptom symptom{
+          fmt::format("{}the plan has {}, where that of rank {} has {}; give all ranks the same config",
+                      graphs.empty() ? "" : graphs.front()->title() + ": ", own, other - all.begin(), *other)};
+      const bool odd = std::ranges::count(odd_ones_out(all), world_.rank()) > 0;
+      warmup_.vote(kKeyCheck, odd ? std::optional(symptom) : std::nullopt);
+    }
+  }
+
+  void capture(const std::string& what, const std::vector<PlannedGraph*>& graphs, const StateSnapshot& start) {
+    journal_.progress("capturing " + what);
+    capture_graphs(warmup_, graphs, start);
+    record_.back()["captured"].push_back(what);
+  }
+
+  /// The graphs without a key are captured before the step, with the host values of the step before, which the step's
+  /// replay then shows up. A key's graphs are captured after its dry run, which has set the host values for that key.
+  void visit(size_t position) {
+    const Step step = schedule_.warmup_step(position);
+    record_.push_back(
+        {{"step", step.number}, {"microbatches", step.microbatches}, {"captured", nlohmann::json::array()}});
+    std::set<PlannedGraph*> replayed;
+    {
+      const StateSnapshot start = warmup_.save();
+      if (position == plan_.optimizer_capture_at) capture("the optimizer", graphs_of(GraphKind::optimizer), start);
+      if (position == plan_.fp8_capture_at) capture("the FP8 refresh", graphs_of(GraphKind::fp8_refresh), start);
+      journal_.progress(fmt::format("running step {} dry", step.number));
+      check_step_calls(warmup_, step, start);
+      if (plan_.steps[position].visit == 1) {
+        capture(fmt::format("key {}", plan_.steps[position].key), graphs_of(GraphKind::keyed, step.key), start);
+      }
+      replayed = prove(step, start);
+    }
+    repeat_as_needed(step, plan_.steps[position].visit == kProofs, std::move(replayed));
+  }
+
+  std::set<PlannedGraph*> prove(const Step& step, const StateSnapshot& start) {
+    journal_.progress(fmt::format("checking the replay of step {}", step.number));
+    std::set<PlannedGraph*> replayed = check_step_replay(warmup_, step, start);
+    for (PlannedGraph* graph : replayed) ++graph->proofs;
+    ++checked_steps_;
+    return replayed;
+  }
+
+  /// The plan's steps alone may replay a graph only once; or never, if it serves more microbatches in flight than the
+  /// ramp has reached. So the step runs again, from the weights that it has just changed, and if need be, larger.
+  void repeat_as_needed(Step step, bool key_is_due, std::set<PlannedGraph*> replayed) {
+    const std::vector<PlannedGraph*> keyed = graphs_of(GraphKind::keyed, step.key);
+    const auto unreached = [](const PlannedGraph* graph) { return graph->proofs == 0; };
+    const auto half_proven = [&](const PlannedGraph* graph) {
+      return graph->proofs < kProofs && (key_is_due || graph->kind() != GraphKind::keyed);
+    };
+    while (true) {
+      const int64_t room = schedule_.most_microbatches() - step.microbatches;
+      const bool grow = world_.any(key_is_due && room > 0 && std::ranges::any_of(keyed, unreached));
+      if (!grow && !world_.any(std::ranges::any_of(replayed, half_proven))) return;
+      const StateSnapshot start = warmup_.save();
+      if (grow) {
+        step.microbatches += std::min(room, step.microbatches);
+        check_step_calls(warmup_, step, start);
+      }
+      replayed = prove(step, start);
+    }
+  }
+
+  std::optional<Symptom> unproven_graph() const {
+    for (const PlannedGraph& graph : warmup_.table.graphs()) {
+      if (graph.proofs >= kProofs) continue;
+      return Symptom{
+          fmt::format("{} is run by {} of the warmup's steps, and a proof takes {}; add steps that run it to "
+                      "capture.base_steps, or do not define it",
+                      graph.title(), graph.proofs, kProofs)};
+    }
+    return std::nullopt;
+  }
+
+  void conclude() const {
+    journal_.state("capture.warmup", record_);
+    journal_.count("capture.graphs", warmup_.table.captured());
+    journal_.pass(kKeyCheck, fmt::format("all ranks agree on {} warmup steps and their keys", plan_.steps.size()));
+    journal_.pass(kCaptureCheck, fmt::format("{} graphs captured, and no state changed", warmup_.table.captured()));
+    journal_.pass(kCollectivesCheck, "all calls match between ranks, and between eager and capture");
+    journal_.pass(kReplayCheck, fmt::format("{} steps by replay are bit-equal to eager, and at least {} ran each graph",
+                                            checked_steps_, kProofs));
+  }
+
+  const Warmup& warmup_;
+  const StepSchedule& schedule_;
+  const CapturePlan& plan_;
+  const Communicator& world_;
+  Journal& journal_;
+  nlohmann::json record_ = nlohmann::json::array();
+  int64_t checked_steps_ = 0;
+};
+
+}  // namespace
+
+void walk_plan(const Warmup& warmup) {
+  warmup.flush();
+  const StateSnapshot original = warmup.save();
+  try {
+    PlanWalk(warmup).run();
+  } catch (const MpiError&) {
+    throw;  // a call that is still pending owns its buffers
+  } catch (...) {
+    warmup.restore(original);
+    throw;
+  }
+  warmup.restore(original);
+}
+
+}  // namespace preheat

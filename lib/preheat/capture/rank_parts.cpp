@@ -1,0 +1,28 @@
+#include "preheat/capture/rank_parts.hpp"
+
+#include <fmt/format.h>
+
+namespace preheat {
+
+AxisGroups::AxisGroups(const Cluster& cluster, Device& device, const std::function<void()>& before_call) {
+  for (const Axis axis : kAxes) {
+    const int first = cluster.grid().group(cluster.rank(), axis).front();
+    connections_.push_back(device.connect(cluster.group(axis)));
+    groups_.emplace_back(fmt::format("the {} group of rank {}", name(axis), first), connections_.back(), before_call);
+  }
+}
+
+void AxisGroups::wait() const {
+  for (const std::shared_ptr<Collectives>& connection : connections_) connection->finish();
+}
+
+RankParts::RankParts(const PhaseContext& context, std::function<void()> renew)
+    : cluster(context.cluster),
+      journal(context.journal),
+      renew_deadline(std::move(renew)),
+      schedule(context.config.capture.value(), context.config.batch.value_or(BatchConfig()),
+               cluster.grid().size(Axis::dp)),
+      device(context.device.name()),
+      groups(cluster, context.device, renew_deadline) {}
+
+}  // namespace preheat
