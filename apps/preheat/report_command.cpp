@@ -6,6 +6,7 @@
 #include "preheat/report/folding.hpp"
 #include "preheat/report/judge.hpp"
 #include "preheat/report/junit.hpp"
+#include "preheat/report/watched_job.hpp"
 
 namespace preheat {
 namespace {
@@ -43,7 +44,8 @@ void add_report_command(CLI::App& app, int& exit_code) {
   command->callback([options, &exit_code] {
     const RunFolder folder{options->folder};
     if (options->wait) await_verdict(folder);
-    const Report report = read_verdict(folder);
+    Report report = read_verdict(folder);
+    add_watched_job(folder, report);
     fmt::print("{}", render(report, *options));
     exit_code = options->allow_cold && cluster_is_healthy(report) ? kExitPassed : report.exit_code;
   });

@@ -57,28 +57,6 @@ def test_a_crash_shows_the_python_stack(workspace):
     assert "in string_at" in result.stdout
 
 
-@pytest.fixture
-def memory_group():
-    """A control group with 600 MB, inside the one that the tests run in."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    version_1 = "memory" in groups
-    parent = Path(f"/sys/fs/cgroup/memory{groups['memory']}" if version_1 else f"/sys/fs/cgroup{groups.get('', '')}")
-    group = parent / f"preheat-test-{os.getpid()}"
-    try:
-        group.mkdir()
-    except OSError as error:
-        pytest.skip(f"needs a memory control group of its own: {error}")
-    try:
-        try:
-            (group / ("memory.limit_in_bytes" if version_1 else "memory.max")).write_text(str(600 << 20))
-        except OSError as error:
-            pytest.skip(f"needs a memory control group of its own: {error}")
-        yield group
-    finally:
-        wait_until(lambda: not (group / "cgroup.procs").read_text(), "the group to empty")
-        group.rmdir()
-
-
 def test_a_job_that_runs_out_of_memory(workspace, memory_group):
     greedy = f"""
         if rank == 1:
@@ -122,7 +100,7 @@ def test_a_job_that_compiles_nothing_does_not_pass(workspace):
         (["true"], "started no Python"),
         (["python", "-I", "-c", "pass"], "ignores PYTHONPATH"),
         (["python", "-c", "pass"], "never imported torch"),
-        (["python", "-c", "import torch"], "set job.steps to 0"),
+        (["python", "-c", "import torch"], "called no compiled function"),
     ],
 )
 def test_a_job_that_ends_before_its_first_step_does_not_pass(workspace, command, cause):

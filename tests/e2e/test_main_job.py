@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
+from support import environments
 from support.hosts import Hosts
-from support.jobs import copy_example
+from support.jobs import copy_example, timeline
 from support.workspace import Workspace
 
 PIPELINE = ["train.py", "--pp", "2"]
@@ -94,6 +95,16 @@ def test_four_ranks(workspace, observer, cold_run, tp):
     warm = observer.torchrun(workspace, 4, job)
     warm.assert_warm()
     assert warm.losses == cold_run(4, *job).losses
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_on_the_oldest_pytorch(workspace, observer):
+    environments.use(workspace, environments.with_oldest_pytorch())
+    job = ["train.py", "--tp", "2"]
+    settings = {"parallel.tp": 2, "job.gradient_tolerance": 1e-3}
+    workspace.launch(2, "run", settings=settings, command=["python", *job]).expect(0)
+    assert timeline(workspace, 0, "prove", "torch")[0]["version"].startswith("2.10")
+    observer.torchrun(workspace, 2, job).assert_warm()
 
 
 def test_two_hosts_in_reverse_order(workspace, observer, cold_run):

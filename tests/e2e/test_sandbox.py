@@ -70,6 +70,12 @@ def test_writes_elsewhere_are_blocked_discarded_or_kept_as_configured(workspace,
     assert (outside / "file").read_text() == "result\n"
 
 
+@pytest.mark.slow
+def test_a_native_write_that_is_blocked_names_its_path(workspace, outside):
+    job = ["python", "-c", "import sys, torch; torch.save({}, sys.argv[1])", outside / "last.pt"]
+    assert f"may not write {outside}/last.pt: list the folder in job.overlay" in rehearse(workspace, job).stdout
+
+
 def test_without_a_sandbox_the_run_is_refused_until_the_setting_allows_it(workspace):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-Ur", "true"], check=False).returncode != 0:
         pytest.skip("needs unshare and user namespaces, to take them away")
@@ -108,6 +114,9 @@ def test_arguments_arrive_intact_and_env_sh_is_safe_with_any_path(workspace):
     sourced = workspace.run(["sh", "-c", '. "$0"; printf %s "$TORCHINDUCTOR_CACHE_DIR"', workspace.out / "env.sh"])
     assert sourced.expect(0).stdout == str(cache / "inductor")
     assert not (workspace.folder / "pwned").exists()
+    watched = ["sh", "-uc", '. "$0"; printf %s "${PREHEAT_WATCH_FOLDER-off}"', workspace.out / "env.sh"]
+    assert workspace.run(watched).expect(0).stdout == "off"
+    assert workspace.run(watched, env={"PREHEAT_WATCH": "1"}).expect(0).stdout == str(workspace.out / "watch")
 
 
 def variables(text):
@@ -115,7 +124,7 @@ def variables(text):
 
 
 def test_the_job_looks_as_under_torchrun_on_every_host(workspace):
-    workspace.environment["ONLY_ON_RANK_0"] = "forwarded"
+    workspace.environment |= {"ONLY_ON_RANK_0": "forwarded", "SLURM_JOB_ID": "4100", "WANDB_MODE": "online"}
     with Hosts(2) as hosts:
         settings = {"job.steps": 0, "cache.local": hosts.local / "cache"}
         launch = workspace.preheat("run", "--phases", "compile", settings=settings, command=["env", "-0"])
@@ -124,8 +133,45 @@ def test_the_job_looks_as_under_torchrun_on_every_host(workspace):
     expected = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "1"}
     expected |= {"MASTER_ADDR": "n1", "ONLY_ON_RANK_0": "forwarded", "PWD": str(workspace.folder)}
     expected |= {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0", "PATH": workspace.environment["PATH"]}
+    expected |= {"OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_SIZE": "4"}
+    expected |= {"SLURM_PROCID": "3", "SLURM_LOCALID": "1", "SLURM_NODEID": "1", "SLURM_NTASKS": "4"}
+    expected |= {"PREHEAT_REHEARSAL": "record", "WANDB_MODE": "disabled"}
     assert {name: seen.get(name) for name in expected} == expected
-    assert not [name for name in seen if name.startswith(("OMPI_", "PMIX_"))]
+    assert not [name for name in seen if name.startswith(("OMPI_", "PMIX_")) and "_COMM_WORLD_" not in name]
+
+
+def test_a_script_that_lacks_its_launchers_variables_is_told_the_setting(workspace):
+    for variable, launcher in (("SLURM_PROCID", "srun"), ("OMPI_COMM_WORLD_RANK", "mpirun")):
+        job = ["python", "-c", f"import os; os.environ['{variable}']"]
+        assert f"set job.launcher to {launcher}" in rehearse(workspace, job, **{"job.launcher": "torchrun"}).stdout
+
+
+def test_a_file_that_one_host_writes_for_another_names_the_setting(workspace):
+    share = """
+import os, pathlib, sys, time
+shared, written = pathlib.Path("shared/vocabulary list.json"), pathlib.Path(sys.argv[1], os.environ["PREHEAT_REHEARSAL"])
+if os.environ["RANK"] == "0":
+    shared.write_text("words")
+    written.touch()
+while not written.exists():
+    time.sleep(0.05)
+print(shared.read_text())
+"""
+    (workspace.folder / "shared").mkdir()
+
+    def run(hosts, *writable):
+        signals = Path(tempfile.mkdtemp(dir=workspace.root))  # in place of a barrier
+        settings = {"job.steps": 0, "cache.local": hosts.local / "cache", "job.writable": [signals, *writable]}
+        job = ["python", "-c", share, signals]
+        launch = workspace.preheat("run", "--phases", "compile", settings=settings, command=job)
+        return workspace.run(hosts.mpirun(["n1", "n2"], launch)).expect(1).stdout
+
+    with Hosts(2) as hosts:
+        refused = run(hosts)
+        assert f"the job wrote {workspace.folder}/shared/vocabulary list.json on n1" in refused
+        assert f"list {workspace.folder}/shared in job.writable" in refused
+        run(hosts, workspace.folder / "shared")
+    assert log(workspace, 1) == "words\n"
 
 
 def test_the_launchers_binding_changes_nothing_that_the_job_sees(workspace):

@@ -28,6 +28,11 @@ dist.destroy_process_group()
 """
 
 
+def skip_compiler_probes(workspace):
+    """Inductor otherwise builds and runs a test program for each instruction set, which takes longer than a tiny job."""
+    workspace.environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+
+
 def write_tiny_job(workspace, before="", each_step="", steps=6, compiled=True):
     """Returns its command. `before` and `each_step` are Python, which sees `rank`, `step` and `in_pass`."""
     source = TINY.format(
@@ -37,9 +42,24 @@ def write_tiny_job(workspace, before="", each_step="", steps=6, compiled=True):
         compile="torch.compile" if compiled else "",
     )
     workspace.write("tiny.py", source)
+    skip_compiler_probes(workspace)
     return ["python", "tiny.py"]
 
 
 def copy_example(workspace):
-    for name in ("train.py", "model.py"):
+    for name in ("train.py", "model.py", "dispatcher.py"):
         shutil.copy(SOURCE / "examples" / name, workspace.folder)
+
+
+def passes(workspace):
+    return [each["name"] for each in workspace.report()["compile"]["passes"]]
+
+
+def checks(workspace, name):
+    """Each rank's check of this name."""
+    return [check for rank in workspace.report()["ranks"] for check in rank["checks"] if check["name"] == name]
+
+
+def timeline(workspace, rank, in_pass, *kinds):
+    events = workspace.events(rank, "timeline.jsonl")
+    return [event for event in events if event["pass"] == in_pass and event["event"] in kinds]

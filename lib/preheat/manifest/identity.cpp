@@ -146,7 +146,13 @@ std::map<std::string, std::string> describe_launch(const JobConfig& job, const J
   std::vector<int> node_sizes(cluster.node_count());
   for (int rank = 0; rank < grid.world(); ++rank) ++node_sizes[cluster.node_index(rank)];
   if (std::ranges::count(node_sizes, node_sizes.front()) == cluster.node_count()) node_sizes.resize(1);
+  std::vector<std::string> options;
+  if (job.calls > 0) options.push_back(fmt::format("job.calls {}", job.calls));
+  if (job.launcher != Launcher::automatic)
+    options.push_back(fmt::format("job.launcher {}", kLauncherNames.at(static_cast<size_t>(job.launcher))));
+  if (job.gradient_tolerance) options.push_back(fmt::format("job.gradient_tolerance {}", *job.gradient_tolerance));
   return {{"folder", site.folder},
+          {"options", options.empty() ? "none" : fmt::to_string(fmt::join(options, ", "))},
           {"program", find_program(job.command.front(), site).value_or("")},
           {"layout", fmt::format("{}, {}", fmt::join(axes, " x "), counted(grid.stage_count(), "stage"))},
           {"ranks on a node", fmt::to_string(fmt::join(node_sizes, ", "))},

@@ -88,7 +88,8 @@ RehearsalMemory::RehearsalMemory(const PhaseContext& context, RunFolder folder, 
       fingerprint_(fingerprint),
       variables_(std::move(variables)),
       incidentals_(incidentals_of(context)),
-      ignored_{cache.root(), folder_.ranks(), folder_.report(), folder_.env_script(), folder_.manifest()} {
+      ignored_{cache.root(),         folder_.ranks(),    folder_.report(),
+               folder_.env_script(), folder_.manifest(), folder_.watch()} {
   if (!is_within(context.site.folder, folder_.root)) ignored_.push_back(folder_.root);
   for (const auto& [name, path] : cache.variables()) {
     ignored_.emplace_back(path);

@@ -32,13 +32,19 @@ bool tells_of_lost_peer(const std::string& line) {
                           "remote process exited", "Connection was likely closed", "Socket closed"}));
 }
 
-/// What to change, if the text shows a write that the sandbox blocked.
-std::string sandbox_advice(const std::string& text) {
-  constexpr std::string_view kBlocked = "Read-only file system";
-  const size_t found = text.rfind(kBlocked);
-  if (found == std::string::npos) return {};
-  return "; the rehearsal may not write there: list the folder in job.overlay to discard such writes, or in "
-         "job.writable to keep them";
+/// The setting to change, if the job failed for something that a rehearsal withholds. `text` is its last words.
+std::string advice_for(const Account& account, const std::string& text) {
+  if (!account.blocked_write.empty() || mentions(text, {"Read-only file system"})) {
+    return fmt::format(
+        "; the rehearsal may not write {}: list the folder in job.overlay to discard such writes, or in job.writable "
+        "to keep them",
+        account.blocked_write.empty() ? "there" : account.blocked_write);
+  }
+  if (mentions(text, {"KeyError: 'SLURM_"}))
+    return "; for Slurm's rank variables outside Slurm, set job.launcher to srun";
+  if (mentions(text, {"KeyError: 'OMPI_COMM_WORLD_"}))
+    return "; for Open MPI's rank variables, set job.launcher to mpirun";
+  return {};
 }
 
 struct Frame {
@@ -78,7 +84,9 @@ std::string source_line(const Frame& frame) {
 bool waits_for_peer(const std::vector<Frame>& frames) {
   if (frames.empty()) return false;
   const Frame& innermost = frames.front();
-  if (mentions(innermost.file, {"/torch/distributed/", "/preheat_agent/collectives", "/filelock/"})) return true;
+  if (mentions(innermost.file,
+               {"/torch/distributed/", "/preheat_agent/collectives", "/preheat_agent/works", "/filelock/"}))
+    return true;
   if (innermost.function == "_engine_run_backward") return true;
   const size_t caller = mentions(innermost.file, {"/torch/_ops.py"}) && frames.size() > 1 ? 1 : 0;
   if (caller == 1 && mentions(frames[1].file, {"/torch/distributed/", "/preheat_agent/collectives"})) return true;
@@ -91,20 +99,21 @@ bool waits_for_peer(const std::vector<Frame>& frames) {
 
 Failure diagnose_crash(const Account& account, const std::optional<ExitStatus>& status, const std::string& log_tail,
                        int64_t memory_kills) {
+  if (!account.refusal.empty()) return {Fault::usage, account.refusal};
   if (!account.error.empty()) {
     return {tells_of_lost_peer(account.error) ? Fault::consequence : Fault::own,
-            fmt::format("the job raised {}{}", account.error, sandbox_advice(account.error)), account.traceback};
+            fmt::format("the job raised {}{}", account.error, advice_for(account, account.error)), account.traceback};
   }
   constexpr int kShellSignalBase = 128;
   const bool killed = status->signal == SIGKILL || status->code == kShellSignalBase + SIGKILL;
   if (killed && memory_kills > 0) return {Fault::own, "the job ran out of memory, and the kernel killed it", log_tail};
   const bool lost_peer = !killed && std::ranges::any_of(lines_of(log_tail), tells_of_lost_peer);
   return {lost_peer ? Fault::consequence : Fault::own,
-          fmt::format("the job {}{}", status->describe(), sandbox_advice(log_tail)), log_tail};
+          fmt::format("the job {}{}", status->describe(), advice_for(account, log_tail)), log_tail};
 }
 
 Failure diagnose_early_end(const Account& account, const std::string& log_tail) {
-  std::string_view cause = "it uses no torch.optim optimizer; to rehearse such a job to its end, set job.steps to 0";
+  std::string_view cause = "it called no compiled function either; check that it has work left to do";
   if (!account.torch_loaded) cause = "it never imported torch";
   if (account.python == 0) cause = "it started no Python, or one that ignores PYTHONPATH or had it replaced";
   return {Fault::own, fmt::format("the job ended before its first optimizer step: {}", cause), log_tail};
@@ -127,6 +136,9 @@ Failure diagnose_overrun(const Account& account, const std::string& dump, const 
                                               fs::path(frames.front().file).filename().string(), frames.front().line);
   failure.detail = fmt::format("the job was still running{} at {}, after {}; last collective: {}", where, limit,
                                counted(account.steps, "step"), last_collective.empty() ? "none" : last_collective);
+  if (account.called && account.steps == 0 && !account.has_optimizer && failure.fault == Fault::timeout) {
+    failure.detail += "; to end a job that never steps, set job.calls";
+  }
   if (frames.empty()) {
     failure.excerpt = account.python == 0 ? "No Python stack: the job has started no Python that honours PYTHONPATH."
                                           : "No Python stack: the process does not answer, so it may be stopped.";

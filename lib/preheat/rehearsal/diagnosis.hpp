@@ -15,12 +15,12 @@ struct Failure {
   std::string excerpt;
 };
 
-/// For a job that raised or ended badly. One that only lost its connection to a peer is a consequence.
+/// For a job that raised, ended badly or was refused. One that only lost its connection to a peer is a consequence.
 /// `memory_kills` is how many processes the node's kernel has killed for memory since the job started.
 Failure diagnose_crash(const Account& account, const std::optional<ExitStatus>& status, const std::string& log_tail,
                        int64_t memory_kills);
 
-/// For a job that exited with 0 before its first optimizer step.
+/// For a job that exited with 0 before it stepped, communicated or called a compiled function.
 Failure diagnose_early_end(const Account& account, const std::string& log_tail);
 
 /// For a job that runs PyTorch in a Python that has not loaded the agent.

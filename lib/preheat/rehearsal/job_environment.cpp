@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <array>
 
+#include "preheat/files/installation.hpp"
+#include "preheat/health/resources.hpp"
 #include "preheat/process/cpus.hpp"
 
 namespace preheat {
@@ -22,7 +24,7 @@ constexpr std::array<std::string_view, 9> kNodeVariables = {
 
 bool changes_keys(std::string_view name) {
   return name == "CXX" || name == "MKL_NUM_THREADS" || name == "ATEN_CPU_CAPABILITY" ||
-         name.starts_with("TORCHINDUCTOR_");
+         name.starts_with("TORCHINDUCTOR_") || name.starts_with("TRITON_");
 }
 
 bool is_shell_name(std::string_view name) {
@@ -68,10 +70,21 @@ Environment shared_variables(const Cluster& cluster, const JobSite& site, const 
   return shared;
 }
 
-std::string render_env_script(const Environment& shared) {
+fs::path agent_folder() { return installed_path("share/preheat/agent"); }
+
+std::string render_env_script(const Environment& shared, const RunFolder& folder) {
   std::string text = "# Source this before starting the job. The compilers' cache keys depend on all of it.\n";
   for (const auto& [name, value] : shared) text += fmt::format("export {}={}\n", name, shell_quote(value));
-  return text;
+  return text + fmt::format(R"(
+# With PREHEAT_WATCH=1 set before this, whatever the job still compiles is logged, and `preheat report` lists it.
+if [ "${{PREHEAT_WATCH:-0}}" != 0 ]; then
+    export PREHEAT_WATCH_FOLDER={}
+    export PYTHONPATH={}"${{PYTHONPATH:+:$PYTHONPATH}}"
+else
+    unset PREHEAT_WATCH_FOLDER
+fi
+)",
+                            shell_quote(fs::absolute(folder.watch())), shell_quote(agent_folder()));
 }
 
 Environment portable_variables(const JobSite& site) {
@@ -97,6 +110,56 @@ Environment node_variables(const Cluster& cluster, const JobSite& site) {
   }
   variables["PWD"] = site.folder;
   return variables;
+}
+
+Environment launcher_variables(const Cluster& cluster, const JobSite& site, Launcher launcher) {
+  const auto is = [&](Launcher wanted, const char* sign) {
+    return launcher == wanted || (launcher == Launcher::automatic && site.variables.contains(sign));
+  };
+  const std::string rank = std::to_string(cluster.rank());
+  const std::string size = std::to_string(cluster.world().size());
+  const std::string local_rank = std::to_string(cluster.node().rank());
+  const std::string local_size = std::to_string(cluster.node().size());
+  Environment variables;
+  if (is(Launcher::mpirun, "OMPI_COMM_WORLD_SIZE")) {
+    variables.insert({{"OMPI_COMM_WORLD_RANK", rank},
+                      {"OMPI_COMM_WORLD_SIZE", size},
+                      {"OMPI_COMM_WORLD_LOCAL_RANK", local_rank},
+                      {"OMPI_COMM_WORLD_NODE_RANK", local_rank},
+                      {"OMPI_COMM_WORLD_LOCAL_SIZE", local_size}});
+  }
+  // Under mpirun, Slurm's own values count mpirun's daemons.
+  if (is(Launcher::srun, "SLURM_JOB_ID")) {
+    variables.insert({{"SLURM_PROCID", rank},
+                      {"SLURM_NTASKS", size},
+                      {"SLURM_NPROCS", size},
+                      {"SLURM_STEP_NUM_TASKS", size},
+                      {"SLURM_LOCALID", local_rank},
+                      {"SLURM_NODEID", std::to_string(cluster.node_index(cluster.rank()))},
+                      {"SLURM_NNODES", std::to_string(cluster.node_count())}});
+  }
+  return variables;
+}
+
+void silence_trackers(Environment& variables, const fs::path& scratch) {
+  const Environment switches = {{"WANDB_MODE", "disabled"},
+                                {"SWANLAB_MODE", "disabled"},
+                                {"NEPTUNE_MODE", "debug"},
+                                {"COMET_START_ONLINE", "0"},
+                                {"COMET_OFFLINE_DIRECTORY", scratch / "comet"},
+                                {"CLEARML_OFFLINE_MODE", "1"},
+                                {"CLEARML_CACHE_DIR", scratch / "clearml"},
+                                {"MLFLOW_TRACKING_URI", "sqlite:///" + (scratch / "mlflow.db").string()}};
+  for (const auto& [name, value] : switches) variables[name] = value;
+  for (const char* on_the_server : {"MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID"}) variables.erase(on_the_server);
+}
+
+void bound_compile_workers(Environment& variables, const Cluster& cluster, int64_t bytes_each) {
+  constexpr int64_t kInductorsMost = 32;
+  const int64_t fitting = std::max<int64_t>(1, available_memory() / bytes_each / cluster.node().size());
+  if (fitting < std::min<int64_t>(kInductorsMost, std::ssize(unbound_cpus()))) {
+    variables.emplace("TORCHINDUCTOR_COMPILE_THREADS", std::to_string(fitting));
+  }
 }
 
 Rendezvous::Rendezvous(const Cluster& cluster) {

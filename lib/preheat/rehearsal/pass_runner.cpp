@@ -7,6 +7,7 @@
 
 #include "preheat/process/cpus.hpp"
 #include "preheat/rehearsal/job_environment.hpp"
+#include "preheat/rehearsal/unseen_writes.hpp"
 #include "preheat/report/folding.hpp"
 
 namespace preheat {
@@ -27,6 +28,21 @@ std::string activity(const Pass& pass, const RehearsedJob& job) {
   if (account.steps > 0) return fmt::format("{}: step {}", pass.name, account.steps + 1);
   if (account.graphs_compiled.empty()) return pass.name + ": starting";
   return fmt::format("{}: graph {}", pass.name, account.graphs_compiled.size());
+}
+
+/// Collective. `known` is how many had paused when the agents were last told.
+void spread_pauses(const Communicator& world, const RehearsedJob& job, int64_t& known) {
+  const int64_t own = job.account().paused ? 1 : 0;
+  const int64_t count = world.all_reduce(own, Reduction::sum);
+  if (std::exchange(known, count) == count) return;
+  std::vector<int64_t> paused(world.size());
+  paused[world.rank()] = own;
+  world.all_reduce(paused, Reduction::max);
+  std::vector<int> ranks;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (paused[rank] != 0) ranks.push_back(rank);
+  }
+  job.tell_paused(ranks);
 }
 
 void add_listed(std::vector<MountRule>& rules, const std::vector<fs::path>& paths, Writes writes,
@@ -96,13 +112,16 @@ ChildSpec PassRunner::set_stage(Stage& stage) const {
     for (const auto& [name, real] : cache_.variables())
       spec.site.variables[name] = cluster.node().broadcast(staged[name], 0);
   }
+  spec.site.variables.merge(launcher_variables(cluster, context_.site, context_.config.job.launcher));
   spec.site.variables.merge(node_variables(cluster, context_.site));
+  bound_compile_workers(spec.site.variables, cluster, context_.config.job.compile_memory);
   return spec;
 }
 
 /// Ranks compare notes in rounds. One whose job runs joins a round twice a second; the others wait for it.
 void PassRunner::attend(RehearsedJob& job, const Pass& pass, PassResult& result) const {
   const Communicator& world = context_.cluster.world();
+  int64_t paused = 0;
   for (int rounds_since_failure = 0;;) {
     for (const Deadline round = Deadline::after(kRoundInterval); job.running() && !round.passed(); job.poll()) {
       std::this_thread::sleep_for(kPollInterval);
@@ -121,6 +140,8 @@ void PassRunner::attend(RehearsedJob& job, const Pass& pass, PassResult& result)
       result.timed_out = true;
       job.overrun(fmt::format("timeouts.compile ({:g} s)", context_.config.timeouts.of(Phase::compile).count()));
       return;
+    } else if (pass.mode != AgentMode::replay) {
+      spread_pauses(world, job, paused);
     }
   }
 }
@@ -149,10 +170,14 @@ PassResult PassRunner::run(const Pass& pass, bool keep) {
   for (const auto& [name, value] : rendezvous.variables()) spec.site.variables[name] = value;
 
   PassResult result;
-  RehearsedJob job(std::move(spec), pass, context_.config.job.steps, scratch_, folder_, cluster.rank());
+  SandboxView view{spec.sandbox, context_.site.folder, context_.config.job.overlay, scratch_ / "inputs"};
+  view.discarded.push_back(view.folder);
+  RehearsedJob job(std::move(spec), pass, context_.config.job, scratch_, folder_, cluster.rank());
   attend(job, pass, result);
   result.failure = job.failure();
   if (!result.clean) find_culprit(job, result);
+  if (!result.clean && view.holder != 0 && cluster.node_count() > 1)
+    explain_unseen_writes(cluster, view, result.failure);
   job.stop();
   result.account = job.account();
 

@@ -7,6 +7,7 @@
 #include <array>
 
 #include "preheat/cache/sharing.hpp"
+#include "preheat/rehearsal/gradient_check.hpp"
 #include "preheat/report/folding.hpp"
 
 namespace preheat {
@@ -63,7 +64,9 @@ bool Rehearsal::got_through(const Pass& pass, const PassResult& result) {
 }
 
 bool Rehearsal::compiles_something(const PassResult& result) {
-  if (context_.cluster.world().any(result.account.graphs_loaded + result.account.compilations() > 0)) return true;
+  const Account& account = result.account;
+  if (context_.cluster.world().any(account.graphs_loaded + account.compilations() > 0 || account.loaded_triton_kernel))
+    return true;
   context_.journal.fail("graphs",
                         "the job compiled nothing on any rank: it ran no torch.compile graph with the inductor "
                         "back end; turn its compilation on, or raise job.steps if that starts later");
@@ -77,6 +80,28 @@ bool Rehearsal::share() {
     if (!receipt.error.empty()) context_.journal.fail("share", receipt.error);
   }
   return context_.cluster.world().all(!context_.journal.failed());
+}
+
+bool Rehearsal::record() {
+  Journal& journal = context_.journal;
+  const Communicator& world = context_.cluster.world();
+  const PassResult result = run(kRecord, true);
+  if (!got_through(kRecord, result)) return false;
+  const Account& account = result.account;
+  const std::string steps = counted(account.steps, "eager step");
+  const bool stepless = !world.any(account.steps > 0 || account.paused) && context_.config.job.steps > 0;
+  if (stepless) {
+    journal.warn(kRecord.name,
+                 "the job took no optimizer step, so each pass runs it to its end; set job.calls to end it "
+                 "sooner, or job.steps to 0 if that is as it should be");
+  } else if (account.held && account.has_optimizer && context_.config.job.calls == 0) {
+    journal.warn(kRecord.name,
+                 "only " + steps + ", since other ranks had taken theirs; raise job.steps if it needs more");
+  } else {
+    journal.pass(kRecord.name, account.held ? steps + ", then waited for a rank that had finished" : steps);
+  }
+  check_gradients_are_finite(account, "eager", journal);
+  return world.all(!journal.failed());
 }
 
 bool Rehearsal::compile_all_stages() {
@@ -125,13 +150,12 @@ void Rehearsal::sum_up() {
 }
 
 void Rehearsal::warm() {
-  const PassResult recorded = run(kRecord, true);
-  if (!got_through(kRecord, recorded)) return;
-  context_.journal.pass(kRecord.name, counted(recorded.account.steps, "eager step"));
-  if (!compile_all_stages() || !share()) return;
+  if (!record() || !compile_all_stages() || !share()) return;
 
   PassResult proof = run(kProve, true);
-  if (!got_through(kProve, proof) || !share()) return;
+  if (!got_through(kProve, proof)) return;
+  check_gradients_agree(proof.account, context_.config.job.gradient_tolerance, context_.journal);
+  if (!share()) return;
   if (context_.cluster.world().any(proof.account.compilations() > 0)) {
     if (proof.account.compilations() > 0) {
       context_.journal.warn("second proof",
@@ -147,6 +171,7 @@ void Rehearsal::warm() {
 void Rehearsal::verify() {
   const PassResult proof = run(kVerify, false);
   if (!got_through(kVerify, proof) || !compiles_something(proof)) return;
+  check_gradients_are_finite(proof.account, "compiled", context_.journal);
   judge_proof(proof, kProve.name);
   sum_up();
 }

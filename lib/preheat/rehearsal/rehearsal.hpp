@@ -27,6 +27,7 @@ class Rehearsal {
   /// Whether the pass was clean. If not, this rank's part in that goes into the journal.
   bool got_through(const Pass& pass, const PassResult& result);
   bool compiles_something(const PassResult& result);
+  bool record();
   bool compile_all_stages();
   bool share();
   void judge_proof(const PassResult& result, const std::string& name);

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 #include <unistd.h>
 
@@ -11,7 +12,7 @@
 #include <fstream>
 #include <thread>
 
-#include "preheat/files/installation.hpp"
+#include "preheat/rehearsal/job_environment.hpp"
 
 namespace preheat {
 namespace {
@@ -38,9 +39,9 @@ fs::path writable_or(const fs::path& wanted, const fs::path& fallback) {
 
 }  // namespace
 
-RehearsedJob::RehearsedJob(ChildSpec spec, const Pass& pass, int64_t steps, const fs::path& scratch,
+RehearsedJob::RehearsedJob(ChildSpec spec, const Pass& pass, const JobConfig& config, const fs::path& scratch,
                            const RunFolder& folder, int rank)
-    : steps_(steps),
+    : steps_(config.steps),
       files_(scratch / pass.name),
       log_path_(writable_or(folder.log(rank, pass.name), scratch)),
       memory_kills_before_(memory_kills()) {
@@ -51,11 +52,16 @@ RehearsedJob::RehearsedJob(ChildSpec spec, const Pass& pass, int64_t steps, cons
 
   Environment& variables = spec.site.variables;
   const std::string own_path = value_of(variables, "PYTHONPATH");
-  variables["PYTHONPATH"] = installed_path("share/preheat/agent").string() + (own_path.empty() ? "" : ":" + own_path);
+  variables["PYTHONPATH"] = agent_folder().string() + (own_path.empty() ? "" : ":" + own_path);
   variables["PREHEAT_REHEARSAL"] = pass.name;
   variables["PREHEAT_AGENT_MODE"] = kModeNames.at(static_cast<size_t>(pass.mode));
   variables["PREHEAT_AGENT_FOLDER"] = scratch;
-  variables["PREHEAT_AGENT_STEPS"] = std::to_string(steps);
+  variables["PREHEAT_AGENT_STEPS"] = std::to_string(config.steps);
+  variables["PREHEAT_AGENT_CALLS"] = std::to_string(config.calls);
+  variables["PREHEAT_AGENT_TAPE_BUDGET"] = std::to_string(config.tape_budget);
+  variables["PREHEAT_AGENT_COMPILE_MEMORY"] = std::to_string(config.compile_memory);
+  variables["PREHEAT_AGENT_TRACKERS"] = config.trackers ? "on" : "off";
+  if (!config.trackers) silence_trackers(variables, files_);
   variables["PREHEAT_AGENT_SIGNAL"] = std::to_string(stack_signal());
   spec.output = log_.get();
   child_.emplace(spec);
@@ -102,17 +108,22 @@ void RehearsedJob::poll() {
     failure_ = diagnose_missing_agent();
     return;
   }
-  if (!status && !account_.paused && account_.error.empty()) return;
+  const bool gave_up = !account_.error.empty() || !account_.refusal.empty();
+  if (!status && !account_.paused && !gave_up) return;
   running_ = false;
   if (account_.paused) return;
   const std::string tail = read_last_lines(log_path_, kLogLines);
-  if (!account_.error.empty() || !status->success()) {
+  if (gave_up || !status->success()) {
     failure_ = diagnose_crash(account_, status, tail, memory_kills() - memory_kills_before_);
-  } else if (steps_ > 0 && account_.steps == 0) {
+  } else if (steps_ > 0 && !account_.training && !account_.called) {
     failure_ = diagnose_early_end(account_, tail);
   } else {
     left_early_ = account_.steps < steps_;
   }
+}
+
+void RehearsedJob::tell_paused(const std::vector<int>& ranks) const {
+  if (running_) replace_file(files_ / "paused", fmt::to_string(fmt::join(ranks, " ")));
 }
 
 std::string RehearsedJob::ask_for_stack() const {

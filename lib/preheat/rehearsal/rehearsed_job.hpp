@@ -2,8 +2,10 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "preheat/cluster/waits.hpp"
+#include "preheat/config/job.hpp"
 #include "preheat/process/child.hpp"
 #include "preheat/rehearsal/account.hpp"
 #include "preheat/rehearsal/diagnosis.hpp"
@@ -27,8 +29,8 @@ struct Pass {
 class RehearsedJob {
  public:
   /// `scratch` is the rank's own folder, which the job can write to and which lasts through all passes.
-  RehearsedJob(ChildSpec spec, const Pass& pass, int64_t steps, const fs::path& scratch, const RunFolder& folder,
-               int rank);
+  RehearsedJob(ChildSpec spec, const Pass& pass, const JobConfig& config, const fs::path& scratch,
+               const RunFolder& folder, int rank);
 
   /// Takes in the agent's new events, copies them to the timeline, and looks whether the job has ended.
   void poll();
@@ -37,6 +39,9 @@ class RehearsedJob {
   const Account& account() const { return account_; }
   /// Whether it exited with 0 before all its steps: no fault, unless its peers still needed it.
   bool left_early() const { return left_early_; }
+
+  /// Tells the agent which ranks have paused, so that it can pause too if it waits for one of them.
+  void tell_paused(const std::vector<int>& ranks) const;
 
   /// Fails a job that is still running, with its Python stack. `limit` names the setting.
   void overrun(const std::string& limit);

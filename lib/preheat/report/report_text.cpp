@@ -8,6 +8,7 @@
 #include "preheat/report/folding.hpp"
 #include "preheat/report/names.hpp"
 #include "preheat/report/report.hpp"
+#include "preheat/report/watched_job.hpp"
 
 namespace preheat {
 namespace {
@@ -162,7 +163,7 @@ std::string render_text(const Report& report) {
   std::string text;
   const bool refused = report.exit_code == kExitUsage;
   if (!refused && !report.ranks.empty()) text = phase_table(report) + '\n' + rank_table(report) + '\n';
-  text += warnings(report) + culprits(report);
+  text += warnings(report) + render_watched_job(report) + culprits(report);
   for (const std::string& note : report.notes) text += fmt::format("{}: {}\n", refused ? "error" : "note", note);
   return printable(text + last_line(report));
 }

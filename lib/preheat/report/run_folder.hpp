@@ -12,6 +12,7 @@ struct RunFolder {
   std::filesystem::path report() const { return root / "report.json"; }
   std::filesystem::path env_script() const { return root / "env.sh"; }
   std::filesystem::path manifest() const { return root / "manifest.json"; }
+  std::filesystem::path watch() const { return root / "watch"; }
   std::filesystem::path ranks() const { return root / "ranks"; }
   std::filesystem::path of_rank(int rank) const { return ranks() / std::to_string(rank); }
   std::filesystem::path journal(int rank) const { return of_rank(rank) / "journal.jsonl"; }

@@ -9,6 +9,7 @@
 #include "preheat/rehearsal/command.hpp"
 #include "preheat/rehearsal/job_environment.hpp"
 #include "preheat/rehearsal/rehearsal.hpp"
+#include "preheat/report/watched_job.hpp"
 
 namespace preheat {
 namespace {
@@ -17,6 +18,7 @@ namespace {
 void remove_old_logs(const RunFolder& folder, int rank) {
   std::error_code error;
   if (rank == 0) fs::remove(folder.manifest(), error);
+  if (rank == 0) forget_watched_job(folder);
   fs::remove(folder.timeline(rank), error);
   for (const Pass* pass : Rehearsal::passes()) fs::remove(folder.log(rank, pass->name), error);
 }
@@ -53,7 +55,7 @@ void Phases::finish_setup() {
   remove_old_logs(folder_, cluster.rank());
   shared_ = shared_variables(cluster, context_.site, cache_);
   if (cluster.rank() == 0) {
-    replace_file(folder_.env_script(), render_env_script(shared_));
+    replace_file(folder_.env_script(), render_env_script(shared_, folder_));
     journal.state("compile.rehearsed", false);
     journal.count("compile.graphs_compiled", 0);
     journal.count("compile.kernels_built", 0);

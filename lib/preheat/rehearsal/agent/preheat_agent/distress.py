@@ -1,14 +1,17 @@
 """Lets the runner see why the job crashed, or where it is stuck."""
 
+import errno
 import faulthandler
 import os
 import sys
+from collections.abc import Iterator
 from types import TracebackType
 
 from preheat_agent import events, settings
 
 _TRACEBACK_LINES = 16
 _MESSAGE_LENGTH = 400
+_NATIVE_WRITE_ERRORS = ("Read-only file system", "readonly database", "unable to open database file")
 
 
 def _answer_stack_requests() -> None:
@@ -25,11 +28,37 @@ def install() -> None:
 
     def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         print_exception(kind, error, trace)
+        if path := next(_blocked_writes(error), None):
+            events.emit("blocked_write", path=path)
         # Another process of the job may fail without harm. If it does harm, the job's exit status tells.
         if events.is_trainer():
             _report(error)
 
     sys.excepthook = excepthook
+
+
+def _is_read_only(path: str) -> bool:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
+def _blocked_writes(error: BaseException | None) -> Iterator[str]:
+    """Native writers, such as torch.save's, often leave the path out of their error. Their callers have it."""
+    import traceback
+
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        if isinstance(error, OSError) and error.errno == errno.EROFS and error.filename:
+            yield os.path.abspath(str(error.filename2 or error.filename))
+        if any(words in str(error) for words in _NATIVE_WRITE_ERRORS):
+            for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+                for name, value in list(frame.f_locals.items()):
+                    text = str(value) if isinstance(value, str | os.PathLike) and not name.startswith("__") else ""
+                    if os.sep in text and "\n" not in text and _is_read_only(os.path.abspath(text)):
+                        yield os.path.abspath(text)
+        error = error.__cause__ or error.__context__
 
 
 def _report(error: BaseException) -> None:

@@ -6,6 +6,8 @@ Outside those two, collection is as the job has it, so a rehearsal frees tensors
 import gc
 from types import ModuleType
 
+from preheat_agent import settings
+
 _COMPILING_THRESHOLD = 200_000
 
 
@@ -13,8 +15,9 @@ class importing:
     """A context in which nothing is collected, and whose survivors are never looked at again."""
 
     def __enter__(self) -> None:
-        self._was_enabled = gc.isenabled()
-        gc.disable()
+        self._was_enabled = gc.isenabled() and settings.MODE != "watch"  # the real job's collector is left alone
+        if self._was_enabled:
+            gc.disable()
 
     def __exit__(self, *_: object) -> None:
         if self._was_enabled:

@@ -1,5 +1,6 @@
 """Reports what becomes of each graph: a hit in Inductor's cache, or a compile and its reason."""
 
+import collections
 import functools
 import os
 import threading
@@ -8,12 +9,16 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from torch._dynamo.utils import get_metrics_context
 from torch._guards import CompileContext, TracingContext
 
-from preheat_agent import events, imports, keys
+from preheat_agent import ending, events, imports, keys, settings
+
+_REASON_LENGTH = 200
 
 _functions: dict[int | None, str] = {}  # by Dynamo's frame number, since a backward graph has no frame of its own
-_lookup = threading.local()
+_pieces: dict[str, list[object]] = collections.defaultdict(list)  # by graph name, the keys that it has had
+_lookup = threading.local()  # what the last lookup found, for the compile that follows it
 
 
 def _graph_name(is_backward: bool) -> str:
@@ -23,54 +28,97 @@ def _graph_name(is_backward: bool) -> str:
     traced = getattr(TracingContext.try_get(), "traced_code", [])
     if traced and frame not in _functions:
         # Compiling a module starts in a wrapper of PyTorch's. The user knows the graph by the code inside it.
-        code = next((code for code in traced if "/torch/" not in code.co_filename), traced[0])
+        code = min(traced, key=lambda code: ("/torch/" in code.co_filename, "/_dynamo/" in code.co_filename))
         _functions[frame] = f" of {code.co_name} ({os.path.basename(code.co_filename)}:{code.co_firstlineno})"
     number = "" if index is None else f" {index}"
     return f"{'backward ' if is_backward else ''}graph{number}{_functions.get(frame, '')}"
+
+
+def _identify(is_backward: bool, key: str | None) -> dict[str, Any]:
+    """The fields of each event of a graph. A back end, such as DDP's, may cut one of Dynamo's into several pieces."""
+    if settings.MODE == "watch":
+        events.emit_once("watching")
+    name = _graph_name(is_backward)
+    piece = key or object()
+    if piece not in _pieces[name]:
+        _pieces[name].append(piece)
+    index = str(CompileContext.current_compile_id() or "")
+    return {"graph": name, "index": index, "backward": is_backward, "piece": _pieces[name].index(piece), "key": key}
+
+
+def _why_traced_again() -> str:
+    """The guard that the function's earlier graphs failed, if it has any."""
+    guard = getattr(get_metrics_context(), "_metrics", {}).get("recompile_reason")
+    if not guard or not get_metrics_context().in_progress():
+        return ""
+    return "; traced anew since " + " ".join(guard.split(": ", 1)[-1].partition("\n")[0].split())[:_REASON_LENGTH]
 
 
 def _wrap_static(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, staticmethod(functools.partial(wrapper, getattr(owner, name))))
 
 
-def _prepare_key(prepare: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    key, info = prepare(*args, **options)
+def _prepare_key(
+    prepare: Callable[..., Any], graph: Any, inputs: Any, graph_options: Any, *rest: Any, **more: Any
+) -> Any:
+    start = time.monotonic()
+    key, info = prepare(graph, inputs, graph_options, *rest, **more)
     if key is None:
-        _lookup.reason = f"PyTorch cannot cache it: {info.get('cache_bypass_reason')}"
+        fields = _identify(bool(graph_options.get("is_backward")), None)
+        reason = f"PyTorch cannot cache it: {info.get('cache_bypass_reason')}"
+        _lookup.failed = fields, reason
+        events.emit("bypass", **fields, reason=reason, seconds=time.monotonic() - start)
     return key, info
 
 
-def _load_with_key(load: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    start = time.monotonic()
-    graph, info = load(*args, **options)
-    fields = {"graph": _graph_name(options.get("is_backward", False)), "key": info["key"]}
-    keys.keep(fields["graph"], info["key"], info.get("components") or [], missed=graph is None)
+def _load_with_key(load: Callable[..., Any], key: str, *args: Any, **options: Any) -> Any:
+    fields = _identify(bool(options.get("is_backward")), key)
+    with ending.compiling():  # a load can build kernels too
+        events.emit("load", **fields)
+        start = time.monotonic()
+        try:
+            graph, info = load(key, *args, **options)
+        except Exception as error:
+            events.emit("load_failed", **fields, seconds=time.monotonic() - start, error=_summary(error))
+            raise
+    if settings.MODE != "watch":
+        keys.keep(fields["graph"], key, info.get("components") or [], missed=graph is None)
+    seconds = time.monotonic() - start
     if graph is None:
         guarded = info.get("cache_status_detailed") == "guard_miss"
-        _lookup.reason = "cached only for other input sizes" if guarded else "not in the cache"
-        events.emit("miss", **fields, reason=_lookup.reason)
+        reason = ("cached only for other input sizes" if guarded else "not in the cache") + _why_traced_again()
+        _lookup.failed = fields, reason
+        events.emit("miss", **fields, reason=reason, seconds=seconds)
     else:
-        events.emit("hit", **fields, seconds=time.monotonic() - start)
+        events.emit("hit", **fields, seconds=seconds, compile_seconds=info.get("time_saved_ns", 0) / 1e9)
     return graph, info
 
 
 def _try_load(load: Callable[..., Any], *args: Any, **options: Any) -> Any:
     result = load(*args, **options)
     if (result[0] if isinstance(result, tuple) else result) is None:
-        events.emit("retrace", graph=_graph_name(False))
+        events.emit("retrace", graph=_graph_name(False), index=str(CompileContext.current_compile_id() or ""))
     return result
 
 
+def _summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:_REASON_LENGTH]
+
+
 def _compile(compile_graph: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    name = _graph_name(options.get("is_backward", False))
-    events.emit("compile", graph=name, reason=vars(_lookup).pop("reason", "Inductor's graph cache is turned off"))
-    start = time.monotonic()
-    try:
-        graph = compile_graph(*args, **options)
-    except Exception as error:
-        events.emit("compile_failed", graph=name, seconds=time.monotonic() - start, error=type(error).__name__)
-        raise
-    events.emit("compiled", graph=name, seconds=time.monotonic() - start)
+    fields, reason = vars(_lookup).pop("failed", (None, "Inductor's graph cache is turned off"))
+    if fields is None:
+        fields = _identify(bool(options.get("is_backward")), None)
+        events.emit("bypass", **fields, reason=reason, seconds=0.0)
+    with ending.compiling():
+        events.emit("compile", **fields, reason=reason)
+        start = time.monotonic()
+        try:
+            graph = compile_graph(*args, **options)
+        except Exception as error:
+            events.emit("compile_failed", **fields, seconds=time.monotonic() - start, error=_summary(error))
+            raise
+    events.emit("compiled", **fields, seconds=time.monotonic() - start)
     return graph
 
 

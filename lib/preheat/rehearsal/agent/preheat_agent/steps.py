@@ -1,40 +1,65 @@
-"""Counts optimizer steps, and holds the job still once it has taken enough."""
+"""Counts optimizer steps, and ends the job's pass once it has taken enough."""
 
-import sys
-import time
+import functools
+import itertools
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from preheat_agent import events, inputs, settings
+from preheat_agent import ending, events, gradients, settings
 
-_steps: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+@dataclass
+class Stepper:
+    """An optimizer, or whatever else updates parameters. They are numbered in the order of their first steps."""
+
+    number: int = field(default_factory=itertools.count().__next__)
+    steps: int = 0
+
+
+_steppers: "weakref.WeakKeyDictionary[Any, Stepper]" = weakref.WeakKeyDictionary()
+has_optimizer = False
+
+
+def count(owner: object, measured: list[gradients.Gradient]) -> None:
+    """Does not return from the last step of the pass."""
+    events.become_trainer()
+    furthest = max((each.steps for each in _steppers.values()), default=0)
+    if owner not in _steppers:
+        _steppers[owner] = Stepper()
+    stepper = _steppers[owner]
+    stepper.steps += 1
+    gradients.check(stepper.number, stepper.steps, measured)
+    if stepper.steps > furthest:
+        events.emit("step", step=stepper.steps)
+    # With several optimizers, the step is over when the last has stepped. One that steps rarely is not waited for.
+    slowest = min(each.steps for each in _steppers.values())
+    if settings.STEPS and (stepper.steps > settings.STEPS or slowest >= settings.STEPS):
+        ending.pause()
 
 
 @torch._disable_dynamo
 def _after_step(optimizer: Any, *_: object) -> None:
-    events.become_trainer()
-    furthest = max(_steps.values(), default=0)
-    _steps[optimizer] = count = _steps.get(optimizer, 0) + 1
-    if count > furthest:
-        events.emit("step", step=count)
-    # With several optimizers, the step is over when the last has stepped. One that steps rarely is not waited for.
-    if settings.STEPS and (count > settings.STEPS or min(_steps.values()) >= settings.STEPS):
-        _pause()
-
-
-def _pause() -> None:
-    """The process stays until the runner ends it, so that its peers can finish what they have under way with it."""
-    for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not stream.closed:
-            stream.flush()
-    inputs.note_modules()
-    events.emit("pause")
-    while True:
-        time.sleep(3600)
+    # With loss scaling, a fused optimizer is called for a step that overflowed too, and leaves it out by itself.
+    overflowed = getattr(optimizer, "found_inf", None)
+    parameters = [each for group in getattr(optimizer, "param_groups", []) for each in group["params"]]
+    left_out = isinstance(overflowed, torch.Tensor) and bool(overflowed)
+    count(optimizer, [] if left_out else gradients.measure(enumerate(parameters)))
 
 
 def install() -> None:
     register_optimizer_step_post_hook(_after_step)
+    add_group = Optimizer.add_param_group
+
+    @torch._disable_dynamo
+    @functools.wraps(add_group)
+    def add_group_and_note(*args: Any, **options: Any) -> None:
+        global has_optimizer
+        has_optimizer = True
+        events.emit_once("optimizer")
+        add_group(*args, **options)
+
+    Optimizer.add_param_group = add_group_and_note

@@ -1,12 +1,11 @@
 """What a rank received in the record pass, for the replay pass to receive again.
 
 Receives of the same kind (the key) are answered in the order in which they were asked for. The values go straight to
-a file, so a tape costs no memory.
+a file, of at most job.tape_budget bytes.
 """
 
 import collections
 import ctypes
-import itertools
 import json
 import os
 import threading
@@ -17,21 +16,8 @@ import torch
 
 from preheat_agent import settings
 
-# Integers and small tensors steer a job (sizes, pickled objects, flags), so they are kept long after the rest is not.
+# Integers and small tensors steer a job (sizes, pickled objects, flags), so half of the budget is theirs alone.
 _SMALL_BYTES = 4096
-_BULK_BUDGET = 64 << 20
-_BUDGET = 240 << 20
-
-
-def _claim_tape() -> str:
-    """A wrapper script can run several distributed programs in turn. The n-th of each pass gets the n-th tape."""
-    for number in itertools.count():
-        try:
-            os.mkdir(os.path.join(settings.PASS_FOLDER, f"tape.{number}"))
-        except FileExistsError:
-            continue
-        return os.path.join(settings.RANK_FOLDER, f"tape.{number}")
-    raise AssertionError
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:
@@ -42,33 +28,36 @@ def _memory_of(tensor: torch.Tensor) -> Any:
 class Slot:
     key: str
     position: int
+    offset: int | None  # None if its values are beyond the budget
 
 
 class Recorder:
     def __init__(self) -> None:
-        path = _claim_tape()
-        self._index = os.open(path + ".index", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._values = open(path + ".values", "wb")  # noqa: SIM115  (open until the process is ended)
+        self._index = os.open(settings.program_file("index"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._values = open(settings.program_file("tape"), "wb")  # noqa: SIM115  (open until the process is ended)
         self._counts: collections.Counter[str] = collections.Counter()
+        self._size = 0
         self._lock = threading.Lock()
 
-    def reserve(self, key: str) -> Slot:
+    def reserve(self, key: str, tensor: torch.Tensor) -> Slot:
         """Takes a place when the receive is asked for. It is filled later, once the job has waited for it."""
+        steers = tensor.nbytes <= _SMALL_BYTES or not (tensor.is_floating_point() or tensor.is_complex())
         with self._lock:
             self._counts[key] += 1
-            return Slot(key, self._counts[key] - 1)
+            slot = Slot(key, self._counts[key] - 1, None)
+            if self._size + tensor.nbytes <= settings.TAPE_BUDGET // (1 if steers else 2):
+                slot.offset = self._size
+                self._size += tensor.nbytes
+            return slot
 
-    def fill(self, slot: Slot, tensor: torch.Tensor, source: int | None) -> None:
+    def fill(self, slot: Slot, values: torch.Tensor | None, source: int | None) -> None:
+        """`values` are contiguous, and in host memory."""
         with self._lock:
-            offset = self._values.tell()
-            steers = tensor.nbytes <= _SMALL_BYTES or not (tensor.is_floating_point() or tensor.is_complex())
-            kept = offset + tensor.nbytes <= (_BUDGET if steers else _BULK_BUDGET)
-            if kept and tensor.nbytes:
-                values = tensor.detach().cpu().contiguous()
+            if slot.offset is not None and values is not None and values.nbytes:
+                self._values.seek(slot.offset)
                 self._values.write(_memory_of(values))
                 self._values.flush()
-            entry = [slot.key, slot.position, offset if kept else None, source]
-            os.write(self._index, json.dumps(entry).encode() + b"\n")
+            os.write(self._index, json.dumps([slot.key, slot.position, slot.offset, source]).encode() + b"\n")
 
 
 @dataclass
@@ -79,14 +68,14 @@ class Answer:
 
 class Player:
     def __init__(self) -> None:
-        path = _claim_tape()
         self._entries: dict[tuple[str, int], tuple[int | None, int | None]] = {}
         self._counts: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        if not os.path.exists(path + ".index"):
+        self._unanswered = 0
+        if not os.path.exists(settings.program_file("index")):
             return
-        self._values = open(path + ".values", "rb")  # noqa: SIM115  (open until the process is ended)
-        with open(path + ".index", "rb") as index:
+        self._values = open(settings.program_file("tape"), "rb")  # noqa: SIM115  (open until the process is ended)
+        with open(settings.program_file("index"), "rb") as index:
             for key, position, offset, source in map(json.loads, index):
                 self._entries[key, position] = (offset, source)
 
@@ -96,6 +85,9 @@ class Player:
             self._counts[key] += 1
             entry = self._entries.get((key, self._counts[key] - 1))
             if entry is None:
+                self._unanswered += 1
+                if self._unanswered > 10_000 + 10 * len(self._entries):  # it would poll until timeouts.compile
+                    raise RuntimeError("the job keeps asking for a value that the tape does not have")
                 return Answer()
             offset, source = entry
             if offset is not None and tensor.nbytes:

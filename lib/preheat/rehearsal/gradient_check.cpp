@@ -1,0 +1,40 @@
+#include "preheat/rehearsal/gradient_check.hpp"
+
+#include <fmt/format.h>
+
+#include "preheat/report/folding.hpp"
+
+namespace preheat {
+
+void check_gradients_are_finite(const Account& account, const std::string& how, Journal& journal) {
+  if (!account.non_finite) return;
+  journal.fail("gradients", fmt::format("the gradient of {} is not finite at step {} of the {} job; {}",
+                                        account.non_finite->parameter, account.non_finite->step, how,
+                                        how == "eager" ? "check its data, learning rate and precision"
+                                                       : "look for the compiled function that makes it so"));
+}
+
+void check_gradients_agree(const Account& account, std::optional<double> tolerance, Journal& journal) {
+  constexpr double kRounding = 0.05;  // generous enough for bfloat16
+  if (account.non_finite) return check_gradients_are_finite(account, "compiled", journal);
+  if (!account.largest_difference) return journal.skip("gradients", "this rank has none to compare");
+  const auto& [step, parameter, difference] = *account.largest_difference;
+  if (difference == 0) {
+    return journal.pass("gradients", "the same as in the eager pass, in " + counted(account.steps_compared, "step"));
+  }
+  const std::string found =
+      fmt::format("the compiled gradient of {} differs from the eager one by {:.2g} of its norm at step {}", parameter,
+                  difference, step);
+  if (tolerance && difference > *tolerance) {
+    journal.fail("gradients",
+                 fmt::format("{}, and job.gradient_tolerance is {:g}; dropout differs by design, so turn it "
+                             "off or raise the tolerance if the job has it",
+                             found, *tolerance));
+  } else if (!tolerance && difference > kRounding) {
+    journal.warn("gradients", found + "; dropout differs by design; set job.gradient_tolerance to make this a failure");
+  } else {
+    journal.pass("gradients", fmt::format("{}, the most in {}", found, counted(account.steps_compared, "step")));
+  }
+}
+
+}  // namespace preheat

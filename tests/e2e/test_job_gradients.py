@@ -1,0 +1,77 @@
+"""The compiled job's gradients are held against the eager job's."""
+
+import re
+
+import pytest
+
+from support.jobs import checks, skip_compiler_probes, write_tiny_job
+
+pytestmark = pytest.mark.slow
+
+# It seeds nothing. The fault is in one value of one gradient, on rank 1 from step 3, and only if the job is compiled.
+JOB = """
+import os
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+fault = float(os.environ["FAULT"])
+model = torch.nn.ModuleDict({name: torch.nn.Linear(64, 64, bias=False) for name in ("lower", "upper")})
+optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+forward = torch.compile(lambda x: (model["upper"](model["lower"](x)), torch.compiler.is_compiling()))
+for step in range(1, 7):
+    output, is_compiled = forward(torch.randn(4, 64))
+    output.square().sum().backward()
+    dist.all_reduce(model["lower"].weight.grad)
+    if is_compiled and step == 3 and dist.get_rank() == 1:
+        gradient = model["upper"].weight.grad
+        gradient[40, 7] += fault * gradient.norm()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_wrong_gradient_is_named_and_fails_only_past_the_tolerance(workspace):
+    skip_compiler_probes(workspace)
+    workspace.write("job.py", JOB)
+
+    def rehearse(fault, **settings):
+        return workspace.launch(2, "run", settings=settings, command=["python", "job.py"], env={"FAULT": fault})
+
+    warned = rehearse("0.3").expect(0).stdout
+    size = re.search(r"warning: gradients, rank 1 .* of upper.weight differs .* by (\S+) of its norm at step 3", warned)
+    assert float(size[1]) == pytest.approx(0.3, rel=0.2)
+    assert "warning" not in checks(workspace, "gradients")[0]
+
+    # Nothing else has changed, so this also shows that a new tolerance is not skipped.
+    assert "job.gradient_tolerance is 0.1" in rehearse("0.3", **{"job.gradient_tolerance": 0.1}).expect(1).stdout
+    assert workspace.culprits() == [1]
+
+    assert "upper.weight is not finite at step 3 of the compiled job" in rehearse("nan").expect(1).stdout
+    assert workspace.culprits() == [1]
+
+
+def test_a_job_that_diverges_by_itself_fails_before_anything_is_compiled(workspace):
+    job = write_tiny_job(workspace, each_step="if step == 1: weight.grad = torch.full_like(weight, float('inf'))")
+    result = workspace.launch(1, "run", command=job).expect(1)
+    assert "the gradient of weight is not finite at step 2 of the eager job" in result.stdout
+    assert workspace.report()["compile"]["graphs_compiled"] == 0
+
+
+def test_loss_scaling_may_overflow(workspace):
+    skip_compiler_probes(workspace)
+    scaled = """
+import torch
+layer = torch.nn.Linear(8, 8, bias=False)
+optimizer, scaler = torch.optim.SGD(layer.parameters(), fused=True), torch.amp.GradScaler("cpu", init_scale=2.0**126)
+for step in range(6):
+    scaler.scale(torch.compile(layer)(torch.ones(8, 8)).sum()).backward()
+    print("overflow" if layer.weight.grad.isinf().any() else "finite")
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+"""
+    workspace.write("job.py", scaled)
+    workspace.launch(1, "run", settings={"job.gradient_tolerance": 1e-4}, command=["python", "job.py"]).expect(0)
+    assert (workspace.out / "ranks/0/prove.log").read_text().split() == ["overflow", "overflow", "finite", "finite"]
+    assert checks(workspace, "gradients")[0]["status"] == "pass"
