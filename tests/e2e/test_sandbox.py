@@ -149,7 +149,8 @@ def test_a_script_that_lacks_its_launchers_variables_is_told_the_setting(workspa
 def test_a_file_that_one_host_writes_for_another_names_the_setting(workspace):
     share = """
 import os, pathlib, sys, time
-shared, written = pathlib.Path("shared/vocabulary list.json"), pathlib.Path(sys.argv[1], os.environ["PREHEAT_REHEARSAL"])
+shared = pathlib.Path("shared/vocabulary list.json")
+written = pathlib.Path(sys.argv[1], os.environ["PREHEAT_REHEARSAL"])
 if os.environ["RANK"] == "0":
     shared.write_text("words")
     written.touch()

@@ -29,7 +29,7 @@ dist.destroy_process_group()
 
 
 def skip_compiler_probes(workspace):
-    """Inductor otherwise builds and runs a test program for each instruction set, which takes longer than a tiny job."""
+    """Inductor otherwise builds and runs a test program for each instruction set, which outlasts a tiny job."""
     workspace.environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 
 

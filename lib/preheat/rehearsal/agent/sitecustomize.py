@@ -1,4 +1,4 @@
-"""Python imports this at start-up, since the runner, or env.sh for a watched job, puts its folder first on PYTHONPATH."""
+"""Python imports this at start-up, since the runner or env.sh puts its folder first on PYTHONPATH."""
 
 import importlib.machinery
 import importlib.util
