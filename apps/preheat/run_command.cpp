@@ -3,24 +3,40 @@
 #include "preheat/run/run.hpp"
 
 namespace preheat {
+namespace {
+
+/// Help with a usage line of our own. App::usage() is newer than Debian 12's CLI11.
+class UsageLine : public CLI::Formatter {
+ public:
+  explicit UsageLine(std::string line) : line_(std::move(line)) {}
+  std::string make_usage(const CLI::App* /*app*/, std::string /*name*/) const override {
+    return "Usage: " + line_ + "\n";
+  }
+
+ private:
+  std::string line_;
+};
+
+}  // namespace
 
 using Mode = RunRequest::Mode;
 
 RunCommands::RunCommands(CLI::App& app) {
-  add(app, Mode::run, "run", "Check the cluster, and compile all that the job will compile")
-      ->usage("mpirun -n N preheat run [CONFIG] [OPTIONS] [-- COMMAND...]")
+  add(app, Mode::run, "run", "Check the cluster, and compile all that the job will compile",
+      "[CONFIG] [OPTIONS] [-- COMMAND...]")
       ->footer("Example:\n  mpirun -n 8 preheat run job.yaml --out run -- python train.py --pp 4 --tp 2");
   commands_[Mode::run]->add_flag("--force", request_.force, "Rehearse even if nothing has changed");
-  add(app, Mode::verify, "verify", "Fail if the job would compile anything; keep nothing")
-      ->usage("mpirun -n N preheat verify [CONFIG] [OPTIONS] -- COMMAND...")
+  add(app, Mode::verify, "verify", "Fail if the job would compile anything; keep nothing",
+      "[CONFIG] [OPTIONS] -- COMMAND...")
       ->footer("Example:\n  mpirun -n 8 preheat verify job.yaml -- python train.py --pp 4 --tp 2");
-  add(app, Mode::check, "check", "Smoke-test the cluster, on a built-in model by default")
-      ->usage("mpirun -n N preheat check [CONFIG] [OPTIONS]")
+  add(app, Mode::check, "check", "Smoke-test the cluster, on a built-in model by default", "[CONFIG] [OPTIONS]")
       ->footer("Example:\n  srun --mpi=pmix preheat check --set parallel.tp=8");
 }
 
-CLI::App* RunCommands::add(CLI::App& app, Mode mode, const std::string& name, const std::string& description) {
+CLI::App* RunCommands::add(CLI::App& app, Mode mode, const std::string& name, const std::string& description,
+                           const std::string& arguments) {
   CLI::App* command = commands_[mode] = app.add_subcommand(name, description);
+  command->formatter(std::make_shared<UsageLine>("mpirun -n N preheat " + name + " " + arguments));
   command->add_option("CONFIG", request_.config_file, "A YAML or JSON config");
   // Taken as soon as it is seen, so that a later mistake still outdates the verdict in that folder.
   command->add_option("--out", request_.out, "The run folder, which may be used again")

@@ -19,7 +19,8 @@ class RunCommands {
   int execute(std::vector<std::string> command, std::string mistake);
 
  private:
-  CLI::App* add(CLI::App& app, RunRequest::Mode mode, const std::string& name, const std::string& description);
+  CLI::App* add(CLI::App& app, RunRequest::Mode mode, const std::string& name, const std::string& description,
+                const std::string& arguments);
 
   RunRequest request_;
   std::map<RunRequest::Mode, CLI::App*> commands_;
