@@ -39,7 +39,7 @@ class Workspace:
         self.folder.mkdir()
         # HOME holds the default store, which a test must not touch.
         (root / "home").mkdir()
-        self.environment = {**os.environ, "HOME": str(root / "home")}
+        self.environment = {**os.environ, "HOME": str(root / "home"), "HF_HUB_OFFLINE": "1"}
         for name in ("OMP_NUM_THREADS", "PYTHONHASHSEED", "TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME"):
             self.environment.pop(name, None)
 

@@ -58,6 +58,7 @@ TEST(ModelConfig, FindsAHubIdInTheLocalCache) {
   cache.write("models--org--small/refs/main", "abc\n");
   cache.write("models--org--small/snapshots/abc/config.json", kSmallFile);
   ::setenv("HF_HUB_CACHE", cache.path().c_str(), 1);
+  ::setenv("HF_HUB_OFFLINE", "1", 1);
   EXPECT_EQ(model_in("org/small").hidden_size, 96);
   EXPECT_EQ(model_in("org/small@abc").hidden_size, 96);
   EXPECT_THAT([] { model_in("org/large"); }, Refuses("run `hf download org/large config.json`"));

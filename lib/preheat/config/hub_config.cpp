@@ -3,71 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
-#include <cstdlib>
-
-#include "preheat/files/files.hpp"
+#include <array>
 
 namespace preheat {
 namespace {
-
-constexpr size_t kMaxBytes = 32 << 20;
-
-bool is_file(const fs::path& path) {
-  std::error_code unreadable;
-  return fs::is_regular_file(path, unreadable);
-}
-
-/// The folder that huggingface_hub downloads into.
-fs::path hub_cache() {
-  constexpr std::pair<const char*, const char*> kPlaces[] = {{"HF_HUB_CACHE", ""},
-                                                             {"HUGGINGFACE_HUB_CACHE", ""},
-                                                             {"HF_HOME", "/hub"},
-                                                             {"XDG_CACHE_HOME", "/huggingface/hub"},
-                                                             {"HOME", "/.cache/huggingface/hub"}};
-  for (const auto& [variable, rest] : kPlaces) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return std::string(value) + rest;
-  }
-  return ".cache/huggingface/hub";
-}
-
-bool is_hub_id(std::string_view id) {
-  const auto allowed = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' || letter == '/';
-  };
-  return !id.empty() && std::isalnum(static_cast<unsigned char>(id.front())) != 0 && std::ranges::all_of(id, allowed) &&
-         std::ranges::count(id, '/') <= 1 && !id.ends_with(".json") && !id.ends_with('/');
-}
-
-fs::path cached_config(std::string id, std::string revision) {
-  if (const size_t slash = id.find('/'); slash != std::string::npos) id.replace(slash, 1, "--");
-  const fs::path repository = hub_cache() / ("models--" + id);
-  if (const fs::path ref = repository / "refs" / revision; is_file(ref)) {
-    revision = read_file(ref, 256);
-    revision.erase(revision.find_last_not_of(" \r\n") + 1);
-  }
-  return repository / "snapshots" / revision / "config.json";
-}
-
-fs::path locate(const Setting& source) {
-  fs::path path = source.file_path();
-  if (is_file(path)) return path;
-  if (is_file(path / "config.json")) return path / "config.json";
-  const std::string& written = source.text();
-  const size_t at = written.find('@');
-  const std::string id = written.substr(0, at);
-  if (!is_hub_id(id)) {
-    source.fail(
-        fmt::format("is {}, but {} is neither a file nor a folder that holds config.json", written, path.string()));
-  }
-  const std::string revision = at == std::string::npos ? "main" : written.substr(at + 1);
-  if (fs::path cached = cached_config(id, revision); is_file(cached)) return cached;
-  source.fail(
-      fmt::format("is {}, which is neither a file nor a model in the Hugging Face cache at {}; run "
-                  "`hf download {} config.json{}`, or give the file's path",
-                  written, hub_cache().string(), id, at == std::string::npos ? "" : " --revision " + revision));
-}
 
 /// Python writes Infinity and NaN bare, which is not JSON. They become nulls.
 std::string without_bare_words(std::string_view text) {
@@ -96,13 +35,9 @@ const nlohmann::json* member(const nlohmann::json& object, std::string_view key)
 
 }  // namespace
 
-HubConfig::HubConfig(Setting source) : source_(std::move(source)) {
+HubConfig::HubConfig(Setting source) : source_(std::move(source)), file_(read_model_file(source_)) {
   try {
-    const std::string bytes = read_file(locate(source_), kMaxBytes + 1);
-    if (bytes.size() > kMaxBytes) fail(fmt::format("which is over {} MiB, so it is no config.json", kMaxBytes >> 20));
-    document_ = nlohmann::json::parse(without_bare_words(bytes));
-  } catch (const std::system_error& error) {
-    fail(fmt::format("but {}", error.what()));
+    document_ = nlohmann::json::parse(without_bare_words(file_.content));
   } catch (const nlohmann::json::exception& error) {
     fail(fmt::format("which is not valid JSON: {:.200}", error.what()));
   }

@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "preheat/config/setting.hpp"
+#include "preheat/config/hub_files.hpp"
 
 namespace preheat {
 
@@ -19,9 +19,11 @@ class HubConfig {
   /// The spellings of one field, of which the first that has a value counts.
   using Names = std::initializer_list<std::string_view>;
 
-  /// `source` is a file, a folder that holds config.json, or a hub id (with an optional @revision) that is in the
-  /// local Hugging Face cache. Nothing is downloaded.
+  /// `source` is what read_model_file takes.
   explicit HubConfig(Setting source);
+
+  const std::string& model() const { return file_.model; }
+  const std::string& revision() const { return file_.revision; }
 
   /// A field of the language model: that of `text_config`, or else that of the top level. A null counts as missing.
   const nlohmann::json* find(Names names) const;
@@ -37,6 +39,7 @@ class HubConfig {
   [[noreturn]] void reject(Names names, std::string_view expected) const;
 
   Setting source_;
+  ModelFile file_;
   nlohmann::json document_;
 };
 
