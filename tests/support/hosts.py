@@ -9,6 +9,7 @@ temporary folder and disk. They share the rest of the file system, as a cluster 
 
 import contextlib
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -77,6 +78,7 @@ class Hosts:
             "GLOO_SOCKET_IFNAME": INTERFACE,
             "OMPI_MCA_pml": "ob1",
             "OMPI_MCA_btl_tcp_if_include": INTERFACE,
+            "OMPI_MCA_oob_tcp_if_include": INTERFACE,
             "PRTE_MCA_prte_if_include": INTERFACE,
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -119,8 +121,10 @@ class Hosts:
         descriptor, hostfile = tempfile.mkstemp(prefix="placement-", dir=self.folder)
         with open(descriptor, "w") as file:
             file.writelines(f"{host}\n" for host in placement)
-        launcher = ["mpirun", "--prtemca", "plm_ssh_agent", self.folder / "ssh"]
-        launcher += ["--prtemca", "plm_ssh_no_tree_spawn", "1", "--bind-to", "none"]
+        # Open MPI 5 has other names for its launcher's options than 4.
+        option, shell = ("--prtemca", "plm_ssh") if _open_mpi_release() >= 5 else ("--mca", "plm_rsh")
+        launcher = ["mpirun", option, f"{shell}_agent", self.folder / "ssh"]
+        launcher += [option, f"{shell}_no_tree_spawn", "1", "--bind-to", "none"]
         launcher += ["--hostfile", hostfile, "--map-by", "seq", "-n", len(placement), *options]
         return self.command(launch_from or placement[0], [*launcher, shutil.which(argv[0]) or argv[0], *argv[1:]])
 
@@ -214,6 +218,10 @@ class Hosts:
         keeper = self._keepers.pop(host)
         keeper.stdin.close()
         keeper.wait()
+
+
+def _open_mpi_release():
+    return int(re.search(r"(\d+)\.\d", subprocess.check_output(["mpirun", "--version"], text=True))[1])
 
 
 def _assignments(variables):
