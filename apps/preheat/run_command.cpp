@@ -31,13 +31,15 @@ RunCommands::RunCommands(CLI::App& app) {
       ->footer("Example:\n  mpirun -n 8 preheat verify job.yaml -- python train.py --pp 4 --tp 2");
   add(app, Mode::check, "check", "Smoke-test the cluster, on a built-in model by default", "[CONFIG] [OPTIONS]")
       ->footer("Example:\n  srun --mpi=pmix preheat check --set parallel.tp=8");
+  gemm_.add_to(*add(app, Mode::gemm, "gemm", "Fill DeepGEMM's cache for some models, with or without a GPU",
+                    "MODEL:TP... [OPTIONS]"));
 }
 
 CLI::App* RunCommands::add(CLI::App& app, Mode mode, const std::string& name, const std::string& description,
                            const std::string& arguments) {
   CLI::App* command = commands_[mode] = app.add_subcommand(name, description);
   command->formatter(std::make_shared<UsageLine>("mpirun -n N preheat " + name + " " + arguments));
-  command->add_option("CONFIG", request_.config_file, "A YAML or JSON config");
+  command->add_option(mode == Mode::gemm ? "--config" : "CONFIG", request_.config_file, "A YAML or JSON config");
   // Taken as soon as it is seen, so that a later mistake still outdates the verdict in that folder.
   command->add_option("--out", request_.out, "The run folder, which may be used again")
       ->type_name("DIR")
@@ -63,9 +65,11 @@ int RunCommands::execute(std::vector<std::string> command, std::string mistake) 
   }
   request_.command = std::move(command);
   request_.mistake = std::move(mistake);
-  if (request_.mode == Mode::check && !request_.command.empty()) {
-    request_.mistake = "check takes no command; to rehearse one, use preheat run";
+  if ((request_.mode == Mode::check || request_.mode == Mode::gemm) && !request_.command.empty()) {
+    request_.mistake = commands_[request_.mode]->get_name() + " takes no command; to rehearse one, use preheat run";
   }
+  const std::vector<std::string> gemm = gemm_.overrides();
+  request_.overrides.insert(request_.overrides.begin(), gemm.begin(), gemm.end());
   return run(request_);
 }
 

@@ -4,11 +4,12 @@
 
 #include <map>
 
+#include "gemm_command.hpp"
 #include "preheat/run/request.hpp"
 
 namespace preheat {
 
-/// The subcommands that a launcher starts: run, verify and check.
+/// The subcommands that a launcher starts: run, verify, check and gemm.
 class RunCommands {
  public:
   explicit RunCommands(CLI::App& app);
@@ -23,6 +24,7 @@ class RunCommands {
                 const std::string& arguments);
 
   RunRequest request_;
+  GemmOptions gemm_;
   std::map<RunRequest::Mode, CLI::App*> commands_;
 };
 

@@ -25,6 +25,7 @@ target_precompile_headers(preheat PRIVATE
 )
 add_dependencies(product preheat)
 add_subdirectory(cache)
+add_subdirectory(gemm)
 
 # The agent, which runs inside the user's Python.
 file(GLOB_RECURSE agent_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/rehearsal rehearsal/agent/*.py)

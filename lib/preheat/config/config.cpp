@@ -3,6 +3,15 @@
 #include "preheat/config/encoding.hpp"
 
 namespace preheat {
+namespace {
+
+Setting load_settings(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+  Setting root = file.empty() ? Setting() : Setting::load(file);
+  for (const std::string& assignment : overrides) root.override_with(assignment);
+  return root;
+}
+
+}  // namespace
 
 std::string Config::locate(const UsageError& error) const {
   const auto found = origins.find(error.key());
@@ -10,7 +19,7 @@ std::string Config::locate(const UsageError& error) const {
 }
 
 Config read_config(const Setting& root) {
-  root.allow_keys({"device", "parallel", "job", "cache", "health", "model", "batch", "capture", "timeouts"});
+  root.allow_keys({"device", "parallel", "job", "cache", "health", "model", "batch", "capture", "gemm", "timeouts"});
   const Setting absent;
   const auto section = [&](std::string_view key) -> const Setting& {
     const Setting* found = root.find(key);
@@ -29,18 +38,23 @@ Config read_config(const Setting& root) {
   if (const Setting* batch = root.find("batch")) config.batch = read_batch(*batch);
   if (config.batch && config.device == DeviceChoice::xla) config.batch->static_graph = true;
   if (const Setting* capture = root.find("capture")) config.capture = read_capture(*capture);
+  if (const Setting* gemm = root.find("gemm")) config.gemm = read_gemm(*gemm);
   config.timeouts = read_timeouts(section("timeouts"));
   config.origins = root.origins();
   return config;
 }
 
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
-  Setting root = file.empty() ? Setting() : Setting::load(file);
-  for (const std::string& assignment : overrides) root.override_with(assignment);
-  return read_config(root);
+  return read_config(load_settings(file, overrides));
 }
 
-PREHEAT_ENCODE(Config, device, parallel, job, cache, health, model, batch, capture, timeouts, origins)
+Timeouts load_timeouts(const std::filesystem::path& file, const std::vector<std::string>& overrides) {
+  const Setting root = load_settings(file, overrides);
+  const Setting* section = root.find("timeouts");
+  return section != nullptr ? read_timeouts(*section) : Timeouts();
+}
+
+PREHEAT_ENCODE(Config, device, parallel, job, cache, health, model, batch, capture, gemm, timeouts, origins)
 
 std::string encode_config(const Config& config) {
   std::string bytes;

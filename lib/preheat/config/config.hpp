@@ -10,6 +10,7 @@
 #include "preheat/config/cache.hpp"
 #include "preheat/config/capture.hpp"
 #include "preheat/config/error.hpp"
+#include "preheat/config/gemm.hpp"
 #include "preheat/config/health.hpp"
 #include "preheat/config/job.hpp"
 #include "preheat/config/model.hpp"
@@ -31,6 +32,7 @@ struct Config {
   std::optional<ModelConfig> model;
   std::optional<BatchConfig> batch;
   std::optional<CaptureConfig> capture;
+  std::optional<GemmConfig> gemm;
   Timeouts timeouts;
   std::map<std::string, std::string> origins;  ///< Where each key was written.
 
@@ -41,6 +43,8 @@ struct Config {
 /// Reads `file` (none if empty) and applies the "key.path=value" overrides. Throws UsageError.
 Config load_config(const std::filesystem::path& file, const std::vector<std::string>& overrides = {});
 Config read_config(const Setting& root);
+/// The time limits alone. Unlike the whole config, they never need a model's files, so every rank can read them.
+Timeouts load_timeouts(const std::filesystem::path& file, const std::vector<std::string>& overrides);
 
 /// The form in which rank 0 sends the config to the others.
 std::string encode_config(const Config& config);

@@ -6,6 +6,7 @@
 
 #include "preheat/plan/batch_ramp.hpp"
 #include "preheat/plan/capture_plan.hpp"
+#include "preheat/plan/gemm_plan.hpp"
 #include "preheat/report/folding.hpp"
 #include "preheat/report/names.hpp"
 
@@ -62,6 +63,7 @@ std::string Outline::text() const {
                                  fmt::join(names(phases_), ", "), rank_table(grid_), group_lines(grid_));
   if (config_.batch) text += paragraph(plan_lines(BatchRamp(*config_.batch, grid_.size(Axis::dp))));
   if (config_.capture) text += paragraph(plan_lines(plan_capture(*config_.capture)));
+  if (config_.gemm) text += paragraph(plan_lines(plan_gemm(*config_.gemm)));
   return text;
 }
 
@@ -75,6 +77,7 @@ std::string Outline::json() const {
   }
   if (config_.batch) plan["batch"] = plan_json(BatchRamp(*config_.batch, grid_.size(Axis::dp)));
   if (config_.capture) plan["capture"] = plan_json(plan_capture(*config_.capture));
+  if (config_.gemm) plan["gemm"] = plan_json(plan_gemm(*config_.gemm));
   return dump_json(plan) + '\n';
 }
 

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "preheat/files/installation.hpp"
+#include "preheat/gemm/gemm_phase.hpp"
 #include "preheat/health/health.hpp"
 #include "preheat/rehearsal/command.hpp"
 #include "preheat/rehearsal/job_environment.hpp"
@@ -34,6 +35,7 @@ void Phases::run(Phase phase) {
   if (phase == Phase::restore)
     restored_ = restore_cache(context_.config, context_.cluster, fingerprint(), context_.journal);
   if (phase == Phase::compile) compile();
+  if (phase == Phase::gemm) warm_deep_gemm(context_, folder_);
   if (phase == Phase::publish) publish();
   if (phase == Phase::stage || phase == Phase::capture) {
     if (TorchPhases* torch = torch_phases()) phase == Phase::stage ? torch->stage(context_) : torch->capture(context_);
@@ -55,7 +57,11 @@ void Phases::finish_setup() {
   remove_old_logs(folder_, cluster.rank());
   shared_ = shared_variables(cluster, context_.site, cache_);
   if (cluster.rank() == 0) {
-    replace_file(folder_.env_script(), render_env_script(shared_, folder_));
+    Environment exported = shared_;
+    if (const auto& gemm = context_.config.gemm; gemm && !gemm->cache_dir.empty()) {
+      for (const std::string& variable : cache_.tool_of("deep_gemm")->variables) exported[variable] = gemm->cache_dir;
+    }
+    replace_file(folder_.env_script(), render_env_script(exported, folder_));
     journal.state("compile.rehearsed", false);
     journal.count("compile.graphs_compiled", 0);
     journal.count("compile.kernels_built", 0);

@@ -4,6 +4,7 @@
 
 #include "preheat/plan/batch_ramp.hpp"
 #include "preheat/plan/capture_plan.hpp"
+#include "preheat/plan/gemm_plan.hpp"
 #include "preheat/plan/model_plan.hpp"
 #include "preheat/plan/model_run.hpp"
 #include "preheat/rehearsal/command.hpp"
@@ -18,7 +19,18 @@ Config resolve_config(const RunRequest& request, int world) {
   if (request.mode == RunRequest::Mode::verify && config.job.command.empty()) {
     throw UsageError("verify needs the job's command: preheat verify [CONFIG] -- COMMAND...");
   }
+  if (request.mode == RunRequest::Mode::gemm) {
+    if (!config.gemm) throw UsageError("gemm needs a model: preheat gemm deepseek-ai/DeepSeek-V3:8 --target h100");
+    if (config.gemm->cache_dir.empty()) config.gemm->cache_dir = sglang_cache_folder();
+    // The ranks only lend their CPUs, so the job's layout and device do not bind them.
+    config = {.device = DeviceChoice::cpu,
+              .cache = config.cache,
+              .gemm = config.gemm,
+              .timeouts = config.timeouts,
+              .origins = config.origins};
+  }
   try {
+    if (config.gemm) plan_gemm(*config.gemm);
     refuse_launchers(config.job.command);
     const RankGrid grid(config.parallel, world > 0 ? world : smallest_world(config.parallel));
     if (request.mode == RunRequest::Mode::check && !config.model) config.model = builtin_model(grid, config.parallel);
@@ -35,7 +47,11 @@ Config resolve_config(const RunRequest& request, int world) {
 
 std::set<Phase> chosen_phases(const RunRequest& request, const Config& config) {
   std::set<Phase> configured = {Phase::setup};
-  if (request.mode != RunRequest::Mode::verify) configured.insert(Phase::health);
+  if (request.mode == RunRequest::Mode::run || request.mode == RunRequest::Mode::check)
+    configured.insert(Phase::health);
+  if (config.gemm && (request.mode == RunRequest::Mode::run || request.mode == RunRequest::Mode::gemm)) {
+    configured.insert(Phase::gemm);
+  }
   if (request.mode == RunRequest::Mode::run && config.cache.store) configured.insert({Phase::restore, Phase::publish});
   if (!config.job.command.empty()) configured.insert(Phase::compile);
   if (config.model && request.mode != RunRequest::Mode::verify) configured.insert({Phase::stage, Phase::capture});

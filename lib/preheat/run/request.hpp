@@ -11,7 +11,7 @@ namespace preheat {
 
 /// What the command line asks of a run.
 struct RunRequest {
-  enum class Mode { run, verify, check };
+  enum class Mode { run, verify, check, gemm };
 
   Mode mode = Mode::run;
   std::filesystem::path config_file;  ///< Empty for the defaults.

@@ -15,7 +15,8 @@ ConfigOrRefusal read_own_config(const RunRequest& request, const Launch& launch)
     if (launch.rank == 0) return {.config = resolve_config(request, launch.world)};
     std::error_code error;
     const bool readable = fs::is_regular_file(request.config_file, error);  // a pipe can be read only once
-    return {.config = load_config(readable ? request.config_file : fs::path(), request.overrides)};
+    return {.config =
+                Config{.timeouts = load_timeouts(readable ? request.config_file : fs::path(), request.overrides)}};
   } catch (const std::exception& error) {
     return {.refusal = error.what()};
   }

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "preheat/device/phase_context.hpp"
+#include "preheat/report/run_folder.hpp"
+
+namespace preheat {
+
+/// The gemm phase: fills DeepGEMM's cache on every node, and proves it. Collective, and needs `config.gemm`. Each
+/// node's first rank does the node's work, on the CPUs of all its ranks.
+void warm_deep_gemm(const PhaseContext& context, const RunFolder& folder);
+
+}  // namespace preheat

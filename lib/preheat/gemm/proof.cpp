@@ -1,0 +1,77 @@
+#include "preheat/gemm/proof.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "preheat/gemm/failure.hpp"
+#include "preheat/gemm/worker.hpp"
+#include "preheat/plan/gemm_sweep.hpp"
+#include "preheat/report/folding.hpp"
+
+namespace preheat {
+
+std::optional<PresentGpu> find_present_gpu(const GemmNode& node) {
+  const nlohmann::json answer = GemmWorker(node, "describe", "describe", nlohmann::json::object()).answer();
+  if (answer.empty()) return std::nullopt;
+  return PresentGpu{answer.at("target"), answer.at("free_bytes")};
+}
+
+void publish_and_prove(const GemmNode& node, const GpuTarget& target, const std::vector<Kernel>& kernels,
+                       const Stock& stock, int64_t max_m) {
+  const fs::path answers = node.scratch / "answers";
+  fs::create_directory(answers);
+  nlohmann::json task = {{"rows", max_m}, {"replay", nlohmann::json::array()}};
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    task["prove"].push_back(kernels[i].call);
+    if (stock.cached(i)) continue;
+    replace_file(answers / kernels[i].job, stock.cubin(i));
+    task["replay"].push_back(kernels[i].call);
+  }
+  Environment variables = on_declared_gpu(node, target, with_stand_in(node, "forbid", node.cache_dir));
+  variables["PREHEAT_NVCC_ANSWERS"] = answers;
+  const auto loaded =
+      GemmWorker(node, "prove", "sweep", task, variables).answer().at("files").get<std::set<std::string>>();
+
+  for (const Kernel& kernel : kernels) {
+    const fs::path file = node.cache_dir / kernel.cubin;
+    if (!loaded.contains(file)) throw GemmFailure("prove", fmt::format("DeepGEMM did not load {}", kernel.text()));
+    if (!is_whole_cubin(read_file(file))) {
+      throw GemmFailure("prove", fmt::format("{} is not a whole cubin; run again to replace it", file.string()));
+    }
+  }
+  node.journal.pass("prove", fmt::format("DeepGEMM loads {} from {} and compiles none",
+                                         counted(std::ssize(kernels), "kernel"), node.cache_dir.string()));
+}
+
+void launch_kernels(const GemmNode& node, const PresentGpu& gpu, const std::vector<Kernel>& kernels, int64_t max_m) {
+  std::vector<GemmCall> calls;
+  std::set<std::string> lost;
+  for (const Kernel& kernel : kernels) {
+    const int64_t cap = capped_m(kernel.call.shape, max_m, gpu.free_bytes);
+    if (cap < max_m) lost.insert(fmt::format("{} above M={}", kernel.call.shape.text(), cap));
+    if (kernel.call.m <= cap) calls.push_back(kernel.call);
+  }
+  const Environment variables = with_stand_in(node, "forbid", node.cache_dir);
+  const nlohmann::json answer = GemmWorker(node, "launch", "launch", {{"calls", calls}}, variables).answer();
+  for (const size_t index : answer.at("too_large")) {
+    lost.insert(fmt::format("{} at M={}", calls.at(index).shape.text(), calls.at(index).m));
+  }
+  const int64_t launched = std::ssize(calls) - std::ssize(answer.at("too_large"));
+  node.journal.count("gemm.kernels_launched", launched);
+
+  if (!lost.empty()) {
+    node.journal.fail("launch memory",
+                      fmt::format("all kernels are cached, but {} MiB of free GPU memory is too little to launch {}",
+                                  gpu.free_bytes >> 20, fmt::join(lost, ", ")),
+                      Fault::partial);
+  }
+  if (const auto wrong = answer.at("wrong").get<std::vector<std::string>>(); !wrong.empty()) {
+    throw GemmFailure("launch",
+                      fmt::format("{} of {} launches gave a wrong product: {}", wrong.size(), launched, wrong[0]));
+  }
+  if (launched > 0) node.journal.pass("launch", fmt::format("{} gave the right product", counted(launched, "kernel")));
+}
+
+}  // namespace preheat
