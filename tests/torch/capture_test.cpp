@@ -1,4 +1,4 @@
-// The public API and the capture protocol, on a model that is small enough to write a bug into.
+// The public API, and bugs in what one rank's graphs compute.
 
 #include <ATen/ATen.h>
 
@@ -6,36 +6,6 @@
 
 namespace preheat {
 namespace {
-
-using testing::HasSubstr;
-
-class Toy : public testing::Test, public TestRank {
- protected:
-  explicit Toy(const std::string& yaml = toy_config()) : TestRank(yaml) {}
-
-  /// Every rank must get the same failure, and be left with the state that it had. Where `peers` is given, a fault can
-  /// only be told by a majority: then with two ranks, both are at fault.
-  void expect_caught(const std::string& check, const std::string& graph, const std::string& text, bool peers = false) {
-    const bool tie = peers && world_size() == 2;
-    const int culprit = tie ? 0 : world_size() - 1;
-    const StateDigest before = digest(toy.state(), test_device());
-    try {
-      toy.graphs.warm_up(toy.training);
-      ADD_FAILURE() << "the warmup passed";
-    } catch (const WarmupFailure& failure) {
-      EXPECT_EQ(failure.culprit(), culprit);
-      EXPECT_THAT(failure.what(),
-                  HasSubstr(fmt::format("rank {} on {} failed the check '{}'", culprit, host_name(), check)));
-      EXPECT_THAT(failure.what(), HasSubstr(graph));
-      expect_failure(check, {culprit, world_size() - 1}, text);
-    }
-    EXPECT_EQ(differing_parts(before, digest(toy.state(), test_device())), "");
-    EXPECT_THAT([&] { toy.graphs.run("update"); }, FailsWith("the warmup has not passed"));
-  }
-
-  TrainingRank rank{context()};
-  ToyTrainer toy{rank};
-};
 
 TEST_F(Toy, TrainsByReplayAloneAsItWouldEagerly) {
   const StateSnapshot start(toy.state(), test_device());
@@ -87,6 +57,45 @@ TEST_F(Toy, ABakedScalarFailsOnlyItsRankThoughItSpoilsAll) {
 TEST_F(Toy, ABakedLearningRateFails) {
   if (is_last()) toy.update = [&](const GraphKey&) { toy.weight.sub_(toy.total.tanh(), toy.host_rate()); };
   expect_caught("graph replay", "graph 'update'", "in step 1, replay differs from eager in weight");
+}
+
+class ToyWithARampAndFp8 : public Toy {
+ protected:
+  ToyWithARampAndFp8()
+      : Toy(fmt::format("batch: {{micro_batch: 1, seq_len: 1, total_tokens: {}, warmup_steps: 100}}\n"
+                        "capture: {{segments: [{{steps: 200, key: {{tokens: 4}}}}], base_steps: [2, 3], "
+                        "fp8_exact_scale_calls: 2}}",
+                        2 * world_size())) {}
+};
+
+TEST_F(ToyWithARampAndFp8, ABakedAccumulationCountFailsThoughThePlanEndsBeforeItChanges) {
+  ASSERT_EQ(rank.step(3).microbatches, 1);
+  int64_t microbatches = 0;
+  toy.load = [&, load = toy.load](const Step& step) {
+    load(step);
+    microbatches = is_last() ? step.microbatches : 1;
+  };
+  toy.backward = [&](const GraphKey&) { toy.add_up(toy.hidden / microbatches); };
+  expect_caught("graph replay", "graph 'backward' {tokens: 4}", "replay differs from eager");
+}
+
+TEST_F(ToyWithARampAndFp8, AScaleBakedIntoARefreshFails) {
+  const auto refresh = [&](const GraphKey&) { toy.weight.mul_(is_last() ? 1 + toy.host_rate() : 1.5); };
+  toy.graphs.define({.name = "refresh", .kind = GraphKind::fp8_refresh, .body = refresh});
+  toy.load = [&, load = toy.load](const Step& step) {
+    load(step);
+    if (step.refresh != Fp8Refresh::exact) toy.graphs.run("refresh");
+  };
+  expect_caught("graph replay", "graph 'refresh'", "in step 2, replay differs from eager in weight");
+}
+
+TEST_F(Toy, ADifferenceThatDoesNotComeAgainStillFails) {
+  int runs = 0;
+  toy.update = [&, body = toy.update](const GraphKey& key) {
+    body(key);
+    if (is_last() && toy.number == 6 && ++runs == 2) toy.hidden.add_(1);  // the run after the dry one
+  };
+  expect_caught("graph replay", "in step 6 with key {tokens: 6}", "not deterministic");
 }
 
 TEST_F(Toy, AFrozenValueThatChangesFailsBeforeAnyRankReplays) {
@@ -158,86 +167,6 @@ TEST_F(Toy, AGraphThatNoStepRunsIsNotProven) {
   expect_caught("graph replay", "graph 'evaluate' {tokens: 4}", "is run by 0 of the warmup's steps");
 }
 
-TEST_F(Toy, AnExtraCollectiveFailsBeforeItIsMade) {
-  if (world_size() == 1) GTEST_SKIP() << "needs peers";
-  int made = 0;
-  device.tampering.all_reduce = [&](Collectives&, DeviceSpan, Reduction) { ++made; };
-  if (is_last()) {
-    toy.backward = [&, body = toy.backward](const GraphKey& key) {
-      body(key);
-      toy.add_up(toy.hidden);
-    };
-  }
-  expect_caught("graph collectives", "graph 'backward' {tokens: 4}", "an all-reduce (sum) of 2 Float", true);
-  EXPECT_EQ(made, 0);
-}
-
-TEST_F(Toy, AnExtraCollectiveInALaterStepFails) {
-  if (world_size() < 4) GTEST_SKIP() << "needs a majority";
-  toy.update = [&, body = toy.update](const GraphKey& key) {
-    if (is_last() && toy.number == 6) toy.add_up(toy.hidden);
-    body(key);
-  };
-  expect_caught("graph collectives", "graph 'update'", "meets an all-gather");
-}
-
-TEST_F(Toy, AnExtraCollectiveAmongItsLikeIsTracedToItsGraph) {
-  if (world_size() == 1) GTEST_SKIP() << "needs peers";
-  toy.backward = [&](const GraphKey&) { toy.add_up(toy.hidden); };
-  toy.training.step = [&](const Step& step) {
-    for (const char* name : {"forward", "backward"}) toy.graphs.run(name, step.key);
-  };
-  if (is_last()) {
-    toy.forward = [&, body = toy.forward](const GraphKey& key) {
-      body(key);
-      toy.add_up(toy.hidden);
-    };
-  }
-  expect_caught("graph collectives", "graph 'forward' {tokens: 4}", "is made by 1 of its");
-}
-
-TEST_F(Toy, AnExtraCollectiveInTheCaptureAloneFails) {
-  if (world_size() == 1) GTEST_SKIP() << "needs peers";
-  toy.update = [&, body = toy.update](const GraphKey& key) {
-    if (is_last() && Graph::capturing() != nullptr) toy.add_up(toy.hidden);
-    body(key);
-  };
-  expect_caught("graph collectives", "graph 'update'", "in the capture, but was nothing in the eager run");
-}
-
-TEST_F(Toy, ReorderedCollectivesFail) {
-  if (world_size() == 1) GTEST_SKIP() << "needs peers";
-  if (is_last()) {
-    toy.backward = [&](const GraphKey&) {
-      toy.add_up(toy.hidden.sin(), Reduction::max);
-      toy.add_up(toy.hidden.tanh());
-    };
-  }
-  expect_caught("graph collectives", "graph 'backward' {tokens: 4}", "meets an all-reduce", true);
-}
-
-TEST_F(Toy, AGraphThatOneRankRunsAtAnotherKeyFails) {
-  if (is_last()) toy.key_for_backward = [](const Step&) { return GraphKey{{"tokens", 4}}; };
-  expect_caught("graph key", "graph 'backward' {tokens: 4}", "is run in step 5, whose key is {tokens: 6}");
-}
-
-class ToyWithItsOwnKeys : public Toy {
- protected:
-  ToyWithItsOwnKeys() : Toy(toy_config(Communicator::world().rank() + 1 == world_size() ? 8 : 6)) {}
-};
-
-TEST_F(ToyWithItsOwnKeys, FailsBeforeAnyStep) {
-  if (world_size() == 1) GTEST_SKIP() << "needs peers";
-  expect_caught("graph key", "graph 'forward' {tokens: ", "the plan has step 5 with key {tokens: ", true);
-  EXPECT_EQ(toy.bodies_run, 0);
-}
-
-TEST_F(Toy, ACaptureWithAGatherInFlightFails) {
-  if (is_last()) toy.training.flush = nullptr;
-  expect_caught("graph capture", "graph 'forward' {tokens: 4}",
-                "with an all-gather of 2 Float in the dp group of rank 0 in flight");
-}
-
 TEST_F(Toy, AnExceptionLeavesTheStateAsItWas) {
   const StateDigest before = digest(toy.state(), test_device());
   toy.load = [load = toy.load](const Step& step) {
@@ -251,7 +180,7 @@ TEST_F(Toy, AnExceptionLeavesTheStateAsItWas) {
 TEST(TrainingRank, RefusesOnAllRanksAConfigThatOneCannotUse) {
   const bool last = Communicator::world().rank() + 1 == world_size();
   const std::string keys = "capture.segments=[{steps: 2, key: {tokens: 4}}]";
-  EXPECT_THAT([] { TrainingRank(std::filesystem::path()); }, Refuses("list the run's keys in capture.segments"));
+  EXPECT_THAT([] { const TrainingRank rank(""); }, Refuses("list the run's keys in capture.segments"));
   if (world_size() == 1) return;
   const std::string where = fmt::format("on rank {}, ", world_size() - 1);
   EXPECT_THAT([&] { TrainingRank("", {keys, last ? "capture.base_steps=7" : "capture.base_steps=1"}); },

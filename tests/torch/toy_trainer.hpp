@@ -14,7 +14,8 @@ inline auto FailsWith(const std::string& text) {
   return testing::ThrowsMessage<CaptureError>(testing::HasSubstr(text));
 }
 
-/// A weight for each rank, on one dp group. A test may replace any part before the warmup.
+/// Small enough to write a bug into: a weight for each rank, on one dp group. A test may replace any part before the
+/// warmup.
 struct ToyTrainer {
   using Body = std::function<void(const GraphKey&)>;
 
@@ -82,6 +83,34 @@ struct ToyTrainer {
                     .state = [this] { return state(); },
                     .flush = [this] { rank.dp().finish(); }};
   StepGraphs graphs;
+};
+
+class Toy : public testing::Test, public TestRank {
+ protected:
+  explicit Toy(const std::string& yaml = toy_config()) : TestRank(yaml) {}
+
+  /// Every rank must get the same failure, and be left with the state that it had. Where `peers` is given, a fault can
+  /// only be told by a majority: then with two ranks, both are at fault.
+  void expect_caught(const std::string& check, const std::string& graph, const std::string& text, bool peers = false) {
+    const bool tie = peers && world_size() == 2;
+    const int culprit = tie ? 0 : world_size() - 1;
+    const StateDigest before = digest(toy.state(), test_device());
+    try {
+      toy.graphs.warm_up(toy.training);
+      ADD_FAILURE() << "the warmup passed";
+    } catch (const WarmupFailure& failure) {
+      EXPECT_EQ(failure.culprit(), culprit);
+      EXPECT_THAT(failure.what(),
+                  testing::HasSubstr(fmt::format("rank {} on {} failed the check '{}'", culprit, host_name(), check)));
+      EXPECT_THAT(failure.what(), testing::HasSubstr(graph));
+      expect_failure(check, {culprit, world_size() - 1}, text);
+    }
+    EXPECT_EQ(differing_parts(before, digest(toy.state(), test_device())), "");
+    EXPECT_THAT([&] { toy.graphs.run("update"); }, FailsWith("the warmup has not passed"));
+  }
+
+  TrainingRank rank{context()};
+  ToyTrainer toy{rank};
 };
 
 }  // namespace preheat

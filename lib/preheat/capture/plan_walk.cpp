@@ -88,6 +88,7 @@ class PlanWalk {
       check_step_calls(warmup_, step, start);
       if (plan_.steps[position].visit == 1) {
         capture(fmt::format("key {}", plan_.steps[position].key), graphs_of(GraphKind::keyed, step.key), start);
+        captured_with_[step.key] = step.microbatches;
       }
       replayed = prove(step, start);
     }
@@ -103,7 +104,8 @@ class PlanWalk {
   }
 
   /// The plan's steps alone may replay a graph only once; or never, if it serves more microbatches in flight than the
-  /// ramp has reached. So the step runs again, from the weights that it has just changed, and if need be, larger.
+  /// ramp has reached; or only with the count of microbatches that it may have baked in. So the step runs again, from
+  /// the weights that it has just changed, and if need be, larger.
   void repeat_as_needed(Step step, bool key_is_due, std::set<PlannedGraph*> replayed) {
     const std::vector<PlannedGraph*> keyed = graphs_of(GraphKind::keyed, step.key);
     const auto unreached = [](const PlannedGraph* graph) { return graph->proofs == 0; };
@@ -112,7 +114,8 @@ class PlanWalk {
     };
     while (true) {
       const int64_t room = schedule_.most_microbatches() - step.microbatches;
-      const bool grow = world_.any(key_is_due && room > 0 && std::ranges::any_of(keyed, unreached));
+      const bool too_small = step.microbatches == captured_with_.at(step.key) || std::ranges::any_of(keyed, unreached);
+      const bool grow = world_.any(key_is_due && room > 0 && too_small);
       if (!grow && !world_.any(std::ranges::any_of(replayed, half_proven))) return;
       const StateSnapshot start = warmup_.save();
       if (grow) {
@@ -149,6 +152,7 @@ class PlanWalk {
   const CapturePlan& plan_;
   const Communicator& world_;
   Journal& journal_;
+  std::map<GraphKey, int64_t> captured_with_;  ///< The microbatches of the step that captured each key.
   nlohmann::json record_ = nlohmann::json::array();
   int64_t checked_steps_ = 0;
 };

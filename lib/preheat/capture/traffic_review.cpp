@@ -66,7 +66,7 @@ std::string describe(const Party& party) {
 
 /// The rank has a call too many on the channel, but if its calls are alike, the last need not be the extra one. That is
 /// likelier to be the first that meets a call of another graph.
-const Party& likeliest_extra(const Meetings& meetings, const Party& last) {
+Party likeliest_extra(const Meetings& meetings, const Party& last) {
   if (last.leg->role == TrafficLeg::Role::sender || last.leg->role == TrafficLeg::Role::receiver) return last;
   for (size_t turn = 0;; ++turn) {
     const Meeting& meeting = meetings.all.at({last.leg->channel, turn});
@@ -81,8 +81,8 @@ void blame_absence(const Meetings& meetings, const Meeting& meeting, const Party
   const Meeting& first = meetings.all.at({own.leg->channel, 0});
   const auto count = fmt::format("is made by {} of its {} ranks", meeting.size(), own.leg->parties);
   if (2 * std::ssize(meeting) <= own.leg->parties || first.size() == meeting.size()) {
-    const Party& extra = likeliest_extra(meetings, own);
-    problems[own.rank] = describe(extra) + (&extra == &own ? " " : " begins to run ahead, until a call ") + count;
+    const Party extra = likeliest_extra(meetings, own);
+    problems[own.rank] = describe(extra) + (extra.leg == own.leg ? " " : " begins to run ahead, until a call ") + count;
     return;
   }
   for (const Party& member : first) {
