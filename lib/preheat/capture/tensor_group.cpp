@@ -49,7 +49,7 @@ void require_whole(const at::Tensor& whole, const at::Tensor& part, int parts) {
                                           c10::toString(whole.scalar_type())));
 }
 
-using Launcher = std::function<void(Collectives& collectives, at::TensorList reads, at::TensorList writes)>;
+using CallStart = std::function<void(Collectives& collectives, at::TensorList reads, at::TensorList writes)>;
 
 }  // namespace
 
@@ -64,7 +64,7 @@ struct TensorGroup::Link : std::enable_shared_from_this<Link> {
   }
 
   /// The first legs of a call go with the tensors that it reads, and the last with those that it writes.
-  void run(const TrafficCall& call, const Launcher& launch, at::TensorList reads, at::TensorList writes) const {
+  void run(const TrafficCall& call, const CallStart& launch, at::TensorList reads, at::TensorList writes) const {
     if (before_call) before_call();
     TrafficLog* log = TrafficLog::current();
     if (log == nullptr || Graph::capturing() != nullptr) return launch(*collectives, reads, writes);
@@ -82,7 +82,7 @@ struct TensorGroup::Link : std::enable_shared_from_this<Link> {
     log->add(std::move(logged));
   }
 
-  void start(TrafficCall call, std::vector<at::Tensor> reads, std::vector<at::Tensor> writes, Launcher launch) const {
+  void start(TrafficCall call, std::vector<at::Tensor> reads, std::vector<at::Tensor> writes, CallStart launch) const {
     Graph* graph = Graph::capturing();
     if (graph == nullptr) return run(call, launch, reads, writes);
     if (TrafficLog* log = TrafficLog::current()) log->add(call);
