@@ -2,21 +2,30 @@
 
 #include <fmt/format.h>
 
+#include <limits>
+
 #include "preheat/report/folding.hpp"
 
 namespace preheat {
 
-void check_gradients_are_finite(const Account& account, const std::string& how, Journal& journal) {
+void check_gradients_are_finite(const Communicator& world, const Account& account, const std::string& how,
+                                Journal& journal) {
+  const int64_t own = account.non_finite ? account.non_finite->step : std::numeric_limits<int64_t>::max();
+  const int64_t first = world.all_reduce(own, Reduction::min);
   if (!account.non_finite) return;
-  journal.fail("gradients", fmt::format("the gradient of {} is not finite at step {} of the {} job; {}",
-                                        account.non_finite->parameter, account.non_finite->step, how,
-                                        how == "eager" ? "check its data, learning rate and precision"
-                                                       : "look for the compiled function that makes it so"));
+  const std::string_view advice = how == "eager" ? "check its data, learning rate and precision"
+                                                 : "look for the compiled function that makes it so";
+  journal.fail("gradients",
+               fmt::format("the gradient of {} is not finite at step {} of the {} job; {}",
+                           account.non_finite->parameter, own, how, advice),
+               own == first ? Fault::own : Fault::consequence);
 }
 
-void check_gradients_agree(const Account& account, std::optional<double> tolerance, Journal& journal) {
+void check_gradients_agree(const Communicator& world, const Account& account, std::optional<double> tolerance,
+                           Journal& journal) {
   constexpr double kRounding = 0.05;  // generous enough for bfloat16
-  if (account.non_finite) return check_gradients_are_finite(account, "compiled", journal);
+  check_gradients_are_finite(world, account, "compiled", journal);
+  if (account.non_finite) return;
   if (!account.largest_difference) return journal.skip("gradients", "this rank has none to compare");
   const auto& [step, parameter, difference] = *account.largest_difference;
   if (difference == 0) {

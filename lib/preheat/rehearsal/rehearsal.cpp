@@ -100,7 +100,7 @@ bool Rehearsal::record() {
   } else {
     journal.pass(kRecord.name, account.held ? steps + ", then waited for a rank that had finished" : steps);
   }
-  check_gradients_are_finite(account, "eager", journal);
+  check_gradients_are_finite(world, account, "eager", journal);
   return world.all(!journal.failed());
 }
 
@@ -154,7 +154,8 @@ void Rehearsal::warm() {
 
   PassResult proof = run(kProve, true);
   if (!got_through(kProve, proof)) return;
-  check_gradients_agree(proof.account, context_.config.job.gradient_tolerance, context_.journal);
+  check_gradients_agree(context_.cluster.world(), proof.account, context_.config.job.gradient_tolerance,
+                        context_.journal);
   if (!share()) return;
   if (context_.cluster.world().any(proof.account.compilations() > 0)) {
     if (proof.account.compilations() > 0) {
@@ -171,7 +172,7 @@ void Rehearsal::warm() {
 void Rehearsal::verify() {
   const PassResult proof = run(kVerify, false);
   if (!got_through(kVerify, proof) || !compiles_something(proof)) return;
-  check_gradients_are_finite(proof.account, "compiled", context_.journal);
+  check_gradients_are_finite(context_.cluster.world(), proof.account, "compiled", context_.journal);
   judge_proof(proof, kProve.name);
   sum_up();
 }
