@@ -118,6 +118,30 @@ def main():
             break
 """
 
+ONE_GRAPH = """
+import torch
+
+class Signs(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 0.01 * parameter.grad.sign()
+
+weight = torch.nn.Parameter(torch.ones(8, 8))
+optimizer = Signs([weight], {})
+
+@torch.compile(fullgraph=True)
+def step_and_measure():
+    before = weight.detach().clone()
+    optimizer.step()
+    return (weight.detach() - before).norm()
+
+for step in range(8):
+    weight.square().sum().backward()
+    step_and_measure()
+    optimizer.zero_grad()
+"""
+
 # The first and last stages are frozen, and the last only takes what it is given.
 FROZEN = """
 import itertools, os, sys
@@ -235,6 +259,14 @@ def test_a_console_script_that_resumes_steps_by_hand_and_varies_its_batch(worksp
     rank, size = place.split()
     start = f"{rank}=$RANK {size}=$WORLD_SIZE exec train"
     observer.torchrun(workspace, 2, ["--no-python", "sh", "-c", start]).assert_warm()
+
+
+def test_an_optimizer_of_the_users_own_inside_a_larger_graph(workspace, observer, pytorch):
+    workspace.write("job.py", ONE_GRAPH)
+    workspace.environment["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"
+    rehearse(workspace, ["python", "job.py"], ranks=1)
+    assert [event["step"] for event in timeline(workspace, 0, "prove", "step")] == [1, 2, 3, 4]
+    observer.torchrun(workspace, 1, ["job.py"]).assert_warm()
 
 
 def test_frozen_stages(workspace, observer, pytorch):

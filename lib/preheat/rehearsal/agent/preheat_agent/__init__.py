@@ -46,10 +46,11 @@ def start() -> None:
 def _join_torch(torch: ModuleType) -> None:
     refusals.refuse_old_version(torch)
     from preheat_agent import collectives, steps, updates
+    from preheat_step_hook import after_step
 
     events.emit("torch", version=torch.__version__)
     collectives.install()
-    steps.install()
+    steps.install(after_step)
     updates.install()
 
 
@@ -58,7 +59,9 @@ def _join_dynamo(dynamo: ModuleType) -> None:
     if settings.MODE == "watch":
         return
     from preheat_agent import calls
+    from preheat_step_hook import after_step
 
+    dynamo.eval_frame.skip_code(after_step.__code__)  # traced as part of its caller, but never by itself
     calls.install(dynamo.eval_frame)
     garbage.pause_while_compiling(dynamo)
     if settings.MODE == "record":

@@ -5,7 +5,7 @@ import sys
 from types import FrameType, ModuleType
 from typing import Any
 
-from preheat_agent import ending, events, settings
+from preheat_agent import ending, events, settings, steps
 
 _WRAPPER = "compile_wrapper"  # Dynamo's function around each compiled one
 _calls: collections.Counter[Any] = collections.Counter()
@@ -21,6 +21,7 @@ def _is_outermost(wrapper: FrameType) -> bool:
 
 def _count(wrapper: FrameType) -> None:
     events.emit_once("call")
+    steps.count_marked_steps()
     if not settings.CALLS or not _is_outermost(wrapper):
         return
     events.become_trainer()

@@ -20,7 +20,14 @@ class Stepper:
     steps: int = 0
 
 
+class _Mark:
+    """An object of its own, since Dynamo drops what is written to an optimizer's attributes."""
+
+    stepped = False
+
+
 _steppers: "weakref.WeakKeyDictionary[Any, Stepper]" = weakref.WeakKeyDictionary()
+_traceable: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the optimizers whose step can be part of a larger graph
 has_optimizer = False
 
 
@@ -42,7 +49,7 @@ def count(owner: object, measured: list[gradients.Gradient]) -> None:
 
 
 @torch._disable_dynamo
-def _after_step(optimizer: Any, *_: object) -> None:
+def after_step(optimizer: Any) -> None:
     # With loss scaling, a fused optimizer is called for a step that overflowed too, and leaves it out by itself.
     overflowed = getattr(optimizer, "found_inf", None)
     parameters = [each for group in getattr(optimizer, "param_groups", []) for each in group["params"]]
@@ -50,16 +57,35 @@ def _after_step(optimizer: Any, *_: object) -> None:
     count(optimizer, [] if left_out else gradients.measure(enumerate(parameters)))
 
 
-def install() -> None:
-    register_optimizer_step_post_hook(_after_step)
+def count_marked_steps() -> None:
+    """Those that ran inside a graph since the last call. Their gradients may be gone by now, and are not checked."""
+    for optimizer in list(_traceable) if _traceable else ():
+        if optimizer._preheat_mark.stepped:
+            optimizer._preheat_mark.stepped = False
+            count(optimizer, [])
+
+
+def _ends_graphs(step: Any) -> bool:
+    """Most of PyTorch's own optimizers have a wrapper that breaks the graph on both sides of the step."""
+    return step is not None and (
+        getattr(getattr(step, "__code__", None), "co_name", "") == "_use_grad"
+        or _ends_graphs(getattr(step, "__wrapped__", None))
+    )
+
+
+def install(hook: Any) -> None:
+    register_optimizer_step_post_hook(hook)
     add_group = Optimizer.add_param_group
 
     @torch._disable_dynamo
     @functools.wraps(add_group)
-    def add_group_and_note(*args: Any, **options: Any) -> None:
+    def add_group_and_note(optimizer: Any, *args: Any, **options: Any) -> None:
         global has_optimizer
         has_optimizer = True
         events.emit_once("optimizer")
-        add_group(*args, **options)
+        if not _ends_graphs(type(optimizer).step):
+            optimizer._preheat_mark = _Mark()
+            _traceable.add(optimizer)
+        add_group(optimizer, *args, **options)
 
     Optimizer.add_param_group = add_group_and_note
