@@ -1,5 +1,6 @@
 """What the benchmarks share: timing side by side, and a report of ratios against their targets."""
 
+import json
 import statistics
 import subprocess
 import time
@@ -47,6 +48,26 @@ def seconds(argv: Sequence[object], **options: Any) -> float:
     start = time.perf_counter()
     run_checked(argv, **options)
     return time.perf_counter() - start
+
+
+def run_preheat(
+    ranks: int,
+    folder: Path,
+    command: Sequence[str],
+    settings: Mapping[str, object] | None = None,
+    may_fail: bool = False,
+    **options: Any,
+) -> Path:
+    """Rehearses the command with a cache in `folder` and no store, and returns the run folder."""
+    words = ["mpirun", "-n", str(ranks), "preheat", "run", "--out", str(folder / "run")]
+    for key, value in {"cache.local": str(folder / "cache"), "cache.store": "none", **(settings or {})}.items():
+        words += ["--set", f"{key}={json.dumps(value)}"]
+    try:
+        run_checked([*words, "--", *command], **options)
+    except RuntimeError:
+        if not may_fail:
+            raise
+    return folder / "run"
 
 
 def interleaved(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
