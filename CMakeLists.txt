@@ -12,6 +12,7 @@ include(cmake/dependencies.cmake)
 add_custom_target(product)
 add_subdirectory(lib/preheat)
 add_subdirectory(apps)
+include(cmake/install.cmake)
 
 if(PREHEAT_TESTS)
   enable_testing()

@@ -3,6 +3,12 @@ preheat_add_folders(preheat_cli preheat)
 set_target_properties(preheat_cli PROPERTIES OUTPUT_NAME preheat)
 target_link_libraries(preheat_cli PRIVATE preheat CLI11::CLI11)
 target_compile_options(preheat_cli PRIVATE -O0)
+foreach(package IN ITEMS LibTorch CUDAToolkit NCCL yaml-cpp nlohmann_json fmt CLI11)
+  if(${package}_FOUND)
+    string(APPEND built_with "\\n${package} ${${package}_VERSION}")
+  endif()
+endforeach()
+target_compile_definitions(preheat_cli PRIVATE PREHEAT_BUILT_WITH="${built_with}")
 add_dependencies(product preheat_cli)
 
 # The small programs that a rank starts. They link nothing of ours, so that they start at once.

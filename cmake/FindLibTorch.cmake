@@ -15,8 +15,15 @@ foreach(name IN ITEMS c10 torch_cpu c10_cuda torch_cuda)
 endforeach()
 set(LibTorch_WHEELS ${LibTorch_INCLUDE_DIR}/../../nvidia)
 
+if(LibTorch_INCLUDE_DIR)
+  file(STRINGS ${LibTorch_INCLUDE_DIR}/../share/cmake/Torch/TorchConfigVersion.cmake LibTorch_VERSION
+    REGEX "PACKAGE_VERSION \"" LIMIT_COUNT 1)
+  string(REGEX MATCH "[0-9][0-9.]+" LibTorch_VERSION "${LibTorch_VERSION}")
+endif()
+
 include(FindPackageHandleStandardArgs)
-find_package_handle_standard_args(LibTorch REQUIRED_VARS LibTorch_torch_cpu LibTorch_c10 LibTorch_INCLUDE_DIR)
+find_package_handle_standard_args(LibTorch
+  REQUIRED_VARS LibTorch_torch_cpu LibTorch_c10 LibTorch_INCLUDE_DIR VERSION_VAR LibTorch_VERSION)
 
 if(LibTorch_FOUND AND NOT TARGET LibTorch::cpu)
   add_library(LibTorch::cpu INTERFACE IMPORTED GLOBAL)

@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Source this in a batch script, on the line before the job:
 #
-#     source /opt/preheat/slurm/prelude.sh --budget 30m run job.yaml -- python train.py
+#     source /opt/preheat/share/preheat/slurm/prelude.sh --budget 30m run job.yaml -- python train.py
 #
 # It runs preheat-step, which lies beside it and takes the same arguments. On a failure it ends the script. Otherwise it
 # exports what the job must share with the rehearsal, and leaves the run folder's path in PREHEAT_RUN.

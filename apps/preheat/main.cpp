@@ -2,6 +2,8 @@
 
 #include "cache_command.hpp"
 #include "commands.hpp"
+#include "preheat/cache/library_versions.hpp"
+#include "preheat/cluster/cluster.hpp"
 #include "preheat/files/installation.hpp"
 #include "preheat/report/report.hpp"
 #include "run_command.hpp"
@@ -15,7 +17,9 @@ int main(int argc, char** argv) {
 
   CLI::App app("Checks a cluster and compiles a PyTorch job's graphs, all stages at once, before the job starts.",
                "preheat");
-  app.set_version_flag("--version", fmt::format("preheat {}", version()));
+  app.set_version_flag("--version", [] {
+    return fmt::format("preheat {}\n{}\n{}" PREHEAT_BUILT_WITH, version(), mpi_version(), store_library_versions());
+  });
   app.require_subcommand(1);
   int exit_code = kExitPassed;
   RunCommands runs(app);

@@ -14,7 +14,8 @@ preheat_add_folders(preheat
   rehearsal
   run
 )
-target_include_directories(preheat PUBLIC ${PROJECT_SOURCE_DIR}/lib)
+target_include_directories(preheat PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/lib> $<INSTALL_INTERFACE:include>)
+target_compile_features(preheat PUBLIC cxx_std_20)
 target_link_libraries(preheat
   PUBLIC MPI::MPI_CXX Threads::Threads fmt::fmt nlohmann_json::nlohmann_json
   PRIVATE yaml-cpp::yaml-cpp ${CMAKE_DL_LIBS}
@@ -37,6 +38,9 @@ endforeach()
 find_program(PREHEAT_BWRAP bwrap)
 target_compile_definitions(preheat PRIVATE PREHEAT_BWRAP="${PREHEAT_BWRAP}")
 
+if(PREHEAT_CUDA)
+  add_subdirectory(device/nccl)
+endif()
 if(PREHEAT_TORCH)
   add_subdirectory(stage)
 endif()

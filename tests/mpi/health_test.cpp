@@ -7,6 +7,7 @@
 #include <functional>
 #include <thread>
 
+#include "preheat/device/mpi/cpu_device.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/usage_error.hpp"
 
@@ -68,8 +69,12 @@ struct TestDevice : Device {
     real->copy(to, from, bytes);
     damage("copy", {to, bytes, Element::byte});
   }
+  size_t busy_side() const override { return real->busy_side(); }
+  double multiply(const float* left, const float* right, float* product) override {
+    return real->multiply(left, right, product);
+  }
 
-  std::unique_ptr<Device> real = open_device(DeviceChoice::cpu);
+  std::unique_ptr<Device> real = open_cpu_device();
   std::string label = "cpu";
   Damage damage = [](std::string_view, DeviceSpan) {};
 };

@@ -70,6 +70,11 @@ class TamperedDevice : public Device {
   }
   std::shared_ptr<std::byte[]> allocate(size_t bytes) override { return real_->allocate(bytes); }
   void copy(void* to, const void* from, size_t bytes) override { real_->copy(to, from, bytes); }
+  void* stream() override { return real_->stream(); }
+  size_t busy_side() const override { return real_->busy_side(); }
+  double multiply(const float* left, const float* right, float* product) override {
+    return real_->multiply(left, right, product);
+  }
 
   Tampering tampering;
 

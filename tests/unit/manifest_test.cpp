@@ -30,7 +30,7 @@ TEST(Notes, WhatTheJobMakesItselfIsNoInput) {
 }
 
 TEST(Incidentals, MaskJobIdsButNotSizes) {
-  const Incidentals small({{"SLURM_JOB_ID", "4"}});
+  const Incidentals small(Environment{{"SLURM_JOB_ID", "4"}});
   EXPECT_EQ(small.masked("logs/4/run_4.txt"), "logs/{SLURM_JOB_ID}/run_{SLURM_JOB_ID}.txt");
   for (const char* word : {"4", "--pp=4", "1e-4", "logs/44", "models/llama-4b"}) EXPECT_EQ(small.masked(word), word);
   const Incidentals large({{"SLURM_JOB_ID", "812345"}, {"MASTER_ADDR", "n1"}, {"MASTER_PORT", "29511"}});

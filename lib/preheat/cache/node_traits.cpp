@@ -1,6 +1,5 @@
 #include "preheat/cache/node_traits.hpp"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -19,6 +18,7 @@
 
 #include "preheat/cache/digest.hpp"
 #include "preheat/files/files.hpp"
+#include "preheat/files/shared_library.hpp"
 
 namespace preheat {
 namespace {
@@ -75,8 +75,8 @@ std::string first_line_of_version(const fs::path& program, const JobSite& site) 
 
 /// Calls an NVML function, and tells whether it is there and succeeded.
 template <class... Arguments>
-bool call(void* library, const char* name, Arguments... arguments) {
-  const auto function = reinterpret_cast<int (*)(Arguments...)>(::dlsym(library, name));
+bool call(const SharedLibrary& library, const char* name, Arguments... arguments) {
+  const auto function = library.function<int(Arguments...)>(name);
   return function != nullptr && function(arguments...) == 0;
 }
 
@@ -113,8 +113,8 @@ std::string instruction_set(const std::string& cpuinfo) {
 
 GpuTraits gpu_traits() {
   GpuTraits traits;
-  void* nvml = ::dlopen("libnvidia-ml.so.1", RTLD_NOW);
-  if (nvml == nullptr || !call(nvml, "nvmlInit_v2")) return traits;
+  const SharedLibrary nvml("libnvidia-ml.so.1");
+  if (!call(nvml, "nvmlInit_v2")) return traits;
   std::array<char, 96> driver{};
   if (call(nvml, "nvmlSystemGetDriverVersion", driver.data(), unsigned{driver.size()})) traits.driver = driver.data();
   unsigned count = 0;

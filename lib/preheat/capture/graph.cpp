@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "preheat/capture/cpu/cpu_graph.hpp"
+#include "preheat/capture/cuda_backend.hpp"
 
 namespace preheat {
 namespace {
@@ -38,8 +39,7 @@ void Graph::replay() {
 }
 
 std::unique_ptr<Graph> make_graph(at::Device device) {
-  if (!device.is_cpu()) throw CaptureError("this build of Preheat cannot capture graphs on " + device.str());
-  return make_cpu_graph();
+  return device.is_cpu() ? make_cpu_graph() : make_cuda_graph(device);
 }
 
 }  // namespace preheat

@@ -30,6 +30,14 @@ void start_mpi() {
   }
 }
 
+std::string mpi_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string all = text.data();
+  return all.substr(0, all.find_first_of(",\n"));  // the rest says where and when it was built
+}
+
 std::string host_name() {
   std::array<char, 256> buffer{};
   ::gethostname(buffer.data(), buffer.size() - 1);

@@ -11,6 +11,9 @@ namespace preheat {
 /// Starts MPI for use from several threads. Throws UsageError if this MPI library cannot do that.
 void start_mpi();
 
+/// Such as "Open MPI v5.0.11". MPI need not have been started.
+std::string mpi_version();
+
 /// This host's name, as far as the first dot: the form that Slurm uses.
 std::string host_name();
 

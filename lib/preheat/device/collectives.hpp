@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <stdexcept>
 
 #include "preheat/cluster/reduction.hpp"
 
@@ -51,6 +52,12 @@ class Collectives {
 
   /// Waits for everything started so far. Throws WaitTimeout at the deadline.
   virtual void finish() = 0;
+
+ protected:
+  void require_parts(DeviceSpan whole, size_t part_count) const {
+    if (whole.count != part_count * size())
+      throw std::invalid_argument("a buffer must hold one equal part for each rank");
+  }
 };
 
 }  // namespace preheat

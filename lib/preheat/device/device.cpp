@@ -1,15 +1,69 @@
 #include "preheat/device/device.hpp"
 
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "preheat/device/gpu_backend.hpp"
 #include "preheat/device/mpi/cpu_device.hpp"
+#include "preheat/files/installation.hpp"
+#include "preheat/files/shared_library.hpp"
 
 namespace preheat {
+namespace {
 
-std::unique_ptr<Device> open_device(DeviceChoice choice) {
-  if (choice == DeviceChoice::cuda) {
-    throw UsageError("device is cuda, but this build of Preheat has no CUDA back end; use auto or cpu", "device");
+/// Null, with the reason in `gpus`, if the back end cannot be loaded.
+const GpuBackend* look_for_gpus(VisibleGpus& gpus) {
+  const std::filesystem::path path = installed_path("lib/libpreheat_cuda.so");
+  const SharedLibrary library(path);
+  auto* const entry = library.function<decltype(preheat_gpu_backend)>("preheat_gpu_backend");
+  if (entry == nullptr) {
+    gpus.absence = std::filesystem::exists(path) ? "the CUDA back end cannot be loaded: " + library.error()
+                                                 : "this Preheat was built without -DPREHEAT_CUDA=ON";
+    return nullptr;
   }
+  gpus = entry()->look();
+  return entry();
+}
+
+/// Collective over the node. NCCL hangs or fails if two ranks of a communicator are on one GPU.
+void refuse_shared_gpu(const Cluster& cluster, const std::string& uuid) {
+  std::vector<std::string> taken = cluster.node().all_gather(uuid);
+  std::erase(taken, "");
+  const size_t ranks = taken.size();
+  std::ranges::sort(taken);
+  taken.erase(std::ranges::unique(taken).begin(), taken.end());
+  if (taken.size() == ranks) return;
+  throw UsageError(fmt::format("the {} ranks on {} have {} GPU{} between them, and each needs its own; start one rank "
+                               "for each GPU, or set device to cpu",
+                               ranks, cluster.host(), taken.size(), taken.size() == 1 ? "" : "s"),
+                   "device");
+}
+
+}  // namespace
+
+std::unique_ptr<Device> open_device(DeviceChoice choice, const Cluster& cluster) {
   if (choice == DeviceChoice::xla)
-    throw UsageError("device is xla, which only preheat plan accepts; use auto or cpu", "device");
+    throw UsageError("device is xla, which only preheat plan accepts; use auto, cpu or cuda", "device");
+  if (choice == DeviceChoice::cpu) return open_cpu_device();
+
+  VisibleGpus gpus;
+  const GpuBackend* backend = look_for_gpus(gpus);
+  const int64_t seeing = cluster.world().all_reduce(gpus.uuids.empty() ? 0 : 1, Reduction::sum);
+  // Slurm may show each rank only its own GPUs, numbered from 0.
+  const size_t index = gpus.uuids.empty() ? 0 : cluster.node().rank() % gpus.uuids.size();
+  if (seeing > 0) refuse_shared_gpu(cluster, gpus.uuids.empty() ? "" : gpus.uuids[index]);
+
+  if (!gpus.uuids.empty()) return backend->open(static_cast<int>(index), cluster.world());
+  if (seeing > 0) {
+    throw DeviceError(
+        fmt::format("it sees no GPU, though {} of {} ranks do: {}", seeing, cluster.world().size(), gpus.absence));
+  }
+  if (gpus.broken) throw DeviceError(gpus.absence);
+  if (choice == DeviceChoice::cuda) {
+    throw UsageError(fmt::format("device is cuda, but no rank sees a GPU: {}; use auto or cpu", gpus.absence),
+                     "device");
+  }
   return open_cpu_device();
 }
 

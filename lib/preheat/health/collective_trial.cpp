@@ -8,9 +8,10 @@ double bus_bandwidth(Operation operation, int ranks, double bytes, double second
   return passes * (ranks - 1) / ranks * bytes / seconds;
 }
 
-CollectiveTrial::CollectiveTrial(Device& device, const Communicator& group, size_t bytes)
+CollectiveTrial::CollectiveTrial(Device& device, const Communicator& group, std::unique_ptr<Collectives> collectives,
+                                 size_t bytes)
     : group_(group),
-      collectives_(device.connect(group)),
+      collectives_(std::move(collectives)),
       part_(std::max<size_t>(1, bytes / sizeof(float) / group.size())),
       sent_(device, part_ * group.size()),
       received_(device, part_ * group.size()) {}

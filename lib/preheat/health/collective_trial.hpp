@@ -27,7 +27,7 @@ double bus_bandwidth(Operation operation, int ranks, double bytes, double second
 class CollectiveTrial {
  public:
   /// The larger buffer of each operation has about `bytes`: a whole number of values for each rank.
-  CollectiveTrial(Device& device, const Communicator& group, size_t bytes);
+  CollectiveTrial(Device& device, const Communicator& group, std::unique_ptr<Collectives> collectives, size_t bytes);
 
   /// Runs the operation once, and returns how many of the values that this rank got are wrong.
   int64_t count_wrong(Operation operation);

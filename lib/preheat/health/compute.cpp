@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <bit>
-#include <ctime>
+#include <cmath>
 #include <limits>
 #include <random>
 #include <thread>
@@ -14,44 +14,32 @@
 namespace preheat {
 namespace {
 
-constexpr size_t kSide = 128;
 constexpr int kFirstRuns = 3;
 // A rank that seems slow gets this long to show one good run, since a core can be slow for a moment.
 constexpr Seconds kSecondChance{1};
 
 using Matrix = std::vector<float>;
 
-Matrix seeded_matrix(uint32_t seed) {
+/// Whole numbers, as large as they can be while every sum in the product is exact. So the result does not depend on the
+/// order of the sums, and different makes of device agree on it.
+Matrix seeded_matrix(size_t side, uint32_t seed) {
+  const auto largest = static_cast<uint32_t>(std::sqrt((1 << std::numeric_limits<float>::digits) / side));
   std::mt19937 bits(seed);
-  Matrix matrix(kSide * kSide);
-  for (float& value : matrix) value = static_cast<float>(bits() >> 8) / (1 << 23) - 1;
+  Matrix matrix(side * side);
+  for (float& value : matrix) value = static_cast<float>(bits() % (2 * largest + 1)) - static_cast<float>(largest);
   return matrix;
 }
 
-Matrix multiply(const Matrix& left, const Matrix& right) {
-  Matrix product(kSide * kSide);
-  for (size_t row = 0; row < kSide; ++row) {
-    for (size_t k = 0; k < kSide; ++k) {
-      const float factor = left[row * kSide + k];
-      for (size_t column = 0; column < kSide; ++column) {
-        product[row * kSide + column] += factor * right[k * kSide + column];
-      }
-    }
-  }
-  return product;
+/// A right factor whose first column is one fraction and zeros. The product is then rounded too, with nothing to add.
+Matrix with_fraction(Matrix matrix, size_t side) {
+  for (size_t row = 0; row < side; ++row) matrix[row * side] = row == 0 ? 1.0F / 3 : 0;
+  return matrix;
 }
 
 int64_t checksum(const Matrix& matrix) {
-  uint64_t sum = 0;
-  for (const float value : matrix) sum = (sum ^ std::bit_cast<uint32_t>(value)) * 0x100000001b3;
+  uint64_t sum = 0;  // adding 0 makes -0 and 0 one value
+  for (const float value : matrix) sum = (sum ^ std::bit_cast<uint32_t>(value + 0.0F)) * 0x100000001b3;
   return static_cast<int64_t>(sum);
-}
-
-/// Time on a core, which other work on the machine does not add to.
-int64_t thread_nanoseconds() {
-  timespec time{};
-  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
 class Computation {
@@ -59,11 +47,13 @@ class Computation {
   explicit Computation(Device& device) : device_(device) {}
 
   void run() {
-    const Matrix left = through_device(left_);
-    const int64_t start = thread_nanoseconds();
-    const Matrix product = multiply(left, right_);
-    fastest_ = std::min(fastest_, thread_nanoseconds() - start);
-    results_.push_back(checksum(through_device(product)));
+    const auto floats = [](const Memory& memory) { return reinterpret_cast<float*>(memory.get()); };
+    Matrix result(side_ * side_, std::numeric_limits<float>::quiet_NaN());
+    const Memory product = upload(result);
+    const double seconds = device_.multiply(floats(left_), floats(right_), floats(product));
+    fastest_ = std::min<int64_t>(fastest_, std::llround(seconds * 1e9));
+    device_.copy(result.data(), product.get(), result.size() * sizeof(float));
+    results_.push_back(checksum(result));
   }
 
   int64_t result() const { return results_.front(); }
@@ -72,18 +62,18 @@ class Computation {
   int64_t nanoseconds() const { return fastest_; }
 
  private:
-  Matrix through_device(Matrix matrix) {
-    const size_t bytes = matrix.size() * sizeof(float);
-    const auto memory = device_.allocate(bytes);
-    device_.copy(memory.get(), matrix.data(), bytes);
-    std::ranges::fill(matrix, 0.0F);
-    device_.copy(matrix.data(), memory.get(), bytes);
-    return matrix;
+  using Memory = std::shared_ptr<std::byte[]>;
+
+  Memory upload(const Matrix& matrix) {
+    Memory memory = device_.allocate(matrix.size() * sizeof(float));
+    device_.copy(memory.get(), matrix.data(), matrix.size() * sizeof(float));
+    return memory;
   }
 
   Device& device_;
-  Matrix left_ = seeded_matrix(1);
-  Matrix right_ = seeded_matrix(2);
+  size_t side_ = device_.busy_side();
+  Memory left_ = upload(seeded_matrix(side_, 1));
+  Memory right_ = upload(with_fraction(seeded_matrix(side_, 2), side_));
   std::vector<int64_t> results_;
   int64_t fastest_ = std::numeric_limits<int64_t>::max();
 };

@@ -85,6 +85,10 @@ void check_gpus(const PhaseContext& context) {
   }
   std::ranges::copy(repeated_gpus(context.cluster, gpus), std::back_inserter(problems));
 
+  if (!gpus.empty() && context.device.name() == "cpu") {
+    journal.warn("device", "the node has GPUs, but only its CPUs are tested; set device to cuda to see why, or to cpu");
+  }
+
   // Only fewer is a fault: GPUs fall off the bus, and none appear on it.
   std::vector<int64_t> counts = value_of_each(context.cluster.leaders(), std::ssize(gpus));
   std::ranges::sort(counts, std::greater());

@@ -54,13 +54,13 @@ class GroupCheck {
   std::string check_name() const { return axis_ + " collectives"; }
 
   std::vector<Result> measure_all() const {
-    CollectiveTrial trial(context_.device, group_, config_.message_size);
+    CollectiveTrial trial(context_.device, group_, context_.device.connect_all(group_), config_.message_size);
     std::vector<Result> results;
     for (const Operation operation : kOperations) {
       if (operation == Operation::all_to_all && group_.size() > kLargestAllToAll) {
         const int blocks = (group_.size() + kLargestAllToAll - 1) / kLargestAllToAll;
         const Communicator block = group_.split(group_.rank() * blocks / group_.size(), group_.rank());
-        CollectiveTrial block_trial(context_.device, block, config_.message_size);
+        CollectiveTrial block_trial(context_.device, block, context_.device.connect(block), config_.message_size);
         results.push_back(measure(block_trial, operation));
       } else {
         results.push_back(measure(trial, operation));

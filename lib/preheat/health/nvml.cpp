@@ -1,10 +1,11 @@
 #include "preheat/health/nvml.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <array>
 #include <stdexcept>
+
+#include "preheat/files/shared_library.hpp"
 
 namespace preheat {
 namespace {
@@ -21,20 +22,17 @@ constexpr unsigned kUuidBytes = 96;
 
 class Nvml {
  public:
-  // Never closed: the library starts threads of its own.
-  Nvml() : library_(::dlopen("libnvidia-ml.so.1", RTLD_NOW | RTLD_LOCAL)) {}
-
-  bool present() const { return library_ != nullptr; }
+  bool present() const { return library_.loaded(); }
 
   template <class... Arguments>
   int call(const char* function, Arguments... arguments) const {
-    auto* address = reinterpret_cast<int (*)(Arguments...)>(::dlsym(library_, function));
+    auto* address = library_.function<int(Arguments...)>(function);
     return address != nullptr ? address(arguments...) : kFunctionNotFound;
   }
 
   void check(int code, const char* function) const {
     if (code == kSuccess) return;
-    auto* describe = reinterpret_cast<const char* (*)(int)>(::dlsym(library_, "nvmlErrorString"));
+    auto* describe = library_.function<const char*(int)>("nvmlErrorString");
     throw std::runtime_error(
         fmt::format("{} failed: {}", function, describe != nullptr ? describe(code) : std::to_string(code)));
   }
@@ -54,7 +52,7 @@ class Nvml {
   }
 
  private:
-  void* library_;
+  SharedLibrary library_{"libnvidia-ml.so.1"};
 };
 
 void describe(const Nvml& nvml, void* handle, Gpu& gpu) {

@@ -15,14 +15,6 @@ namespace {
 // A job can run on nodes that differ in these, though they cannot share compiled code.
 constexpr std::array<std::string_view, 3> kMayDiffer = {"compiler", "cpu", "gpu"};
 
-std::string mpi_version() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string all = text.data();
-  return all.substr(0, all.find_first_of(",\n"));  // the rest says where and when it was built
-}
-
 /// The same tags on every node.
 std::map<std::string, std::string> own_versions(const PhaseContext& context) {
   Fingerprint fingerprint = take_fingerprint(context.config.job.command, context.site);

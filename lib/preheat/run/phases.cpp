@@ -1,10 +1,10 @@
 #include "preheat/run/phases.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "preheat/files/installation.hpp"
+#include "preheat/files/shared_library.hpp"
 #include "preheat/gemm/gemm_phase.hpp"
 #include "preheat/health/health.hpp"
 #include "preheat/rehearsal/command.hpp"
@@ -34,6 +34,7 @@ void Phases::run(Phase phase) {
   if (phase == Phase::health) check_health(context_);
   if (phase == Phase::restore)
     restored_ = restore_cache(context_.config, context_.cluster, fingerprint(), context_.journal);
+  if (phase == Phase::compile || phase == Phase::gemm) context_.device.release();  // their children need all of it
   if (phase == Phase::compile) compile();
   if (phase == Phase::gemm) warm_deep_gemm(context_, folder_);
   if (phase == Phase::publish) publish();
@@ -122,10 +123,10 @@ TorchPhases* Phases::torch_phases() {
     return nullptr;
   }
   context_.journal.progress("loading LibTorch");
-  void* handle = ::dlopen(library.c_str(), RTLD_LAZY | RTLD_GLOBAL);
-  void* factory = handle != nullptr ? ::dlsym(handle, "preheat_new_torch_phases") : nullptr;
-  if (factory == nullptr) context_.journal.fail("LibTorch", fmt::format("cannot be loaded: {}", ::dlerror()));
-  if (world.all(factory != nullptr)) torch_.reset(reinterpret_cast<decltype(&preheat_new_torch_phases)>(factory)());
+  const SharedLibrary loaded(library);
+  auto* const factory = loaded.function<decltype(preheat_new_torch_phases)>("preheat_new_torch_phases");
+  if (factory == nullptr) context_.journal.fail("LibTorch", "cannot be loaded: " + loaded.error());
+  if (world.all(factory != nullptr)) torch_.reset(factory());
   return torch_.get();
 }
 

@@ -38,6 +38,12 @@ void guarded(Watch& watch, Journal& journal, const Config* config, Work work) {
     journal.fail("config", config != nullptr ? config->locate(error) : error.what(), Fault::usage);
   } catch (const MpiError& error) {
     journal.fail("communication", error.what(), Fault::consequence);
+  } catch (const PeerError& error) {
+    journal.fail("communication", error.what(), Fault::consequence);
+  } catch (const DeviceOutOfMemory& error) {
+    journal.fail("device memory", error.what());
+  } catch (const DeviceError& error) {
+    journal.fail("device", error.what());
   } catch (const std::bad_alloc&) {
     journal.fail("memory", "Preheat itself ran out of memory");
   } catch (const std::exception& error) {

@@ -76,10 +76,12 @@ std::optional<Placement> set_up(const Communicator& world, const ConfigOrRefusal
   write_roster(placement.cluster, folder, journal);
   try {
     if (!placement.config.job.command.empty()) check_placement(placement.cluster, current_environment());
-    placement.device = open_device(placement.config.device);
+    placement.device = open_device(placement.config.device, placement.cluster);
     write_place(placement, journal);
   } catch (const UsageError& error) {
     journal.fail("launch", placement.config.locate(error), Fault::usage);
+  } catch (const DeviceError& error) {
+    journal.fail("device", error.what());
   }
   if (world.any(journal.failed())) return std::nullopt;
   return placement;

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "preheat/capture/graph.hpp"
+#include "preheat/capture/graph_inputs.hpp"
 
 namespace preheat {
 namespace {
@@ -116,9 +117,7 @@ void GraphMemory::end_capture() {
 
 std::optional<std::string> GraphMemory::lost_input() const {
   for (const Buffer* input : inputs_) {
-    const auto alive = input->original.lock();
-    if (!alive) return input->first_use + " has been freed or rebound; keep it, and write new values into it";
-    if (alive->data() != input->stand_in.data()) return input->first_use + " has moved; do not resize it";
+    if (auto loss = loss_of(input->original, input->stand_in.data())) return input->first_use + *loss;
   }
   return std::nullopt;
 }

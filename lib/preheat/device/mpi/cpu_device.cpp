@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <ctime>
 #include <limits>
 #include <vector>
 
@@ -12,6 +13,7 @@ namespace preheat {
 namespace {
 
 constexpr size_t kSmallestRingShare = 64 << 10;
+constexpr size_t kCpuBusySide = 128;
 
 MPI_Datatype mpi_type(Element element) {
   switch (element) {
@@ -167,14 +169,16 @@ class MpiCollectives : public Collectives {
     if (void* place = share(whole, rank()).data; place != own.data) std::memcpy(place, own.data, own.bytes());
   }
 
-  void require_parts(DeviceSpan whole, size_t part_count) const {
-    if (whole.count != part_count * size())
-      throw std::invalid_argument("a buffer must hold one equal part for each rank");
-  }
-
   Communicator group_;
   std::vector<std::byte> scratch_;
 };
+
+/// Time on a core, which other work on the machine does not add to.
+double thread_seconds() {
+  timespec time{};
+  ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) / 1e9;
+}
 
 class CpuDevice : public Device {
  public:
@@ -184,6 +188,21 @@ class CpuDevice : public Device {
   }
   std::shared_ptr<std::byte[]> allocate(size_t bytes) override { return std::make_unique<std::byte[]>(bytes); }
   void copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+
+  size_t busy_side() const override { return kCpuBusySide; }
+  double multiply(const float* left, const float* right, float* product) override {
+    std::fill_n(product, kCpuBusySide * kCpuBusySide, 0.0F);
+    const double start = thread_seconds();
+    for (size_t row = 0; row < kCpuBusySide; ++row) {
+      for (size_t k = 0; k < kCpuBusySide; ++k) {
+        const float factor = left[row * kCpuBusySide + k];
+        for (size_t column = 0; column < kCpuBusySide; ++column) {
+          product[row * kCpuBusySide + column] += factor * right[k * kCpuBusySide + column];
+        }
+      }
+    }
+    return thread_seconds() - start;
+  }
 };
 
 }  // namespace
