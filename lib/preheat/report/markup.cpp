@@ -1,0 +1,29 @@
+#include "preheat/report/markup.hpp"
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "preheat/report/names.hpp"
+
+namespace preheat {
+
+std::string escaped(const std::string& raw) {
+  constexpr std::string_view kReplacement = "\xef\xbf\xbd";
+  const std::string text = nlohmann::json::parse(dump_json(raw));  // now valid UTF-8
+  std::string result;
+  for (std::string_view rest = text; !rest.empty();) {
+    const auto letter = static_cast<unsigned char>(rest.front());
+    const bool noncharacter = rest.starts_with("\xef\xbf\xbe") || rest.starts_with("\xef\xbf\xbf");
+    if (noncharacter || (letter < ' ' && letter != '\n' && letter != '\t')) {
+      result += kReplacement;
+    } else if (letter == '<' || letter == '>' || letter == '&' || letter == '"') {
+      result += fmt::format("&#{};", int{letter});
+    } else {
+      result += rest.front();
+    }
+    rest.remove_prefix(noncharacter ? 3 : 1);
+  }
+  return result;
+}
+
+}  // namespace preheat

@@ -1,0 +1,87 @@
+#include "preheat/report/html.hpp"
+
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include "support/scratch_folder.hpp"
+
+namespace preheat {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+/// Two ranks in each of two stages. The compile phase begins 10 s into a run of 100 s.
+class Page : public testing::Test {
+ protected:
+  Page() {
+    for (int rank = 0; rank < 4; ++rank) {
+      report_.ranks.push_back({.rank = rank, .host = fmt::format("n{}", rank / 2), .stages = {rank / 2}});
+      report_.ranks.back().coordinates.at(static_cast<size_t>(Axis::pp)) = rank / 2;
+    }
+  }
+
+  /// The rank's clock reads `clock` when the phase begins. It compiles one graph in the replay, and loads it later.
+  void rehearse(int rank, int clock, int seconds, const std::string& graph = "graph 0/0") const {
+    folder_.write(
+        fmt::format("ranks/{}/journal.jsonl", rank),
+        fmt::format(R"({{"event":"start","time":1,"run":"r","rank":{},"world":4,"host":"","heartbeat_limit":9}}
+                                 {{"event":"phase","phase":"compile","time":{}}}
+                              )",
+                    rank, clock));
+    folder_.write(fmt::format("ranks/{}/timeline.jsonl", rank),
+                  fmt::format(R"({{"event":"compiled","pass":"replay","time":{},"seconds":{},"graph":"{}"}}
+                                 {{"event":"hit","pass":"prove","time":{},"seconds":1,"compile_seconds":{},"graph":"g"}}
+                                 {{"event":"hit","pa)",
+                              clock + 5 + seconds, seconds, graph, clock + 85, seconds));
+  }
+
+  std::string page() const { return render_html(report_, read_stage_timelines({folder_.path()}, report_)); }
+
+  ScratchFolder folder_;
+  Report report_{.run = "r",
+                 .verdict = Verdict::pass,
+                 .exit_code = kExitPassed,
+                 .phases = {{Phase::setup, Status::pass, 10}, {Phase::compile, Status::pass, 90}}};
+};
+
+TEST_F(Page, ShowsEachStagesLongestRankOnItsOwnClock) {
+  rehearse(0, 1000, 20);
+  rehearse(1, 1000, 70);
+  rehearse(2, 5000, 60);
+  const std::string html = page();
+  EXPECT_THAT(html, HasSubstr("stage 0 <small>rank 1</small>"));
+  EXPECT_THAT(html, HasSubstr(R"(class=compiled style="left:15.00%;width:70.00%" title="graph 0/0, 70 s")"));
+  EXPECT_THAT(html, HasSubstr(R"(class=compiled style="left:15.00%;width:60.00%")"));
+  EXPECT_THAT(html, HasSubstr("<b>130 s</b>of compiling"));
+  EXPECT_THAT(html, HasSubstr("<b>30 s</b>saved on the first start"));
+}
+
+TEST_F(Page, SaysWhenTheRunCostMoreThanItSaved) {
+  rehearse(0, 1000, 20);
+  EXPECT_THAT(page(), HasSubstr("<b>80 s</b>lost on the first start"));
+}
+
+TEST_F(Page, IgnoresTheTimelinesOfAnotherRun) {
+  rehearse(0, 1000, 20);
+  report_.run = "newer";
+  EXPECT_THAT(page(), Not(HasSubstr("class=compiled")));
+}
+
+TEST_F(Page, TextFromLogsStaysText) {
+  const std::string markup = "</pre>\"><script>alert(1)</script>\xff";
+  rehearse(0, 1000, 20, R"(\"><script>)");
+  report_.verdict = Verdict::fail;
+  report_.ranks[1] = {.rank = 1, .host = markup, .device = markup, .checks = {{.name = markup, .warning = true}}};
+  report_.culprits = {{1, markup, Phase::compile, markup, markup}};
+  report_.notes = {markup};
+  const std::string html = page();
+  EXPECT_THAT(html, Not(HasSubstr("<script")));
+  EXPECT_THAT(html, Not(HasSubstr("\xff")));
+  EXPECT_THAT(html, HasSubstr("<pre>&#60;/pre&#62;&#34;&#62;&#60;script&#62;alert(1)"));
+  EXPECT_THAT(html, HasSubstr("<i class=fail title=\"rank 1"));
+  EXPECT_THAT(html, Not(HasSubstr("Time saved")));
+}
+
+}  // namespace
+}  // namespace preheat
