@@ -49,6 +49,7 @@ class Trainer {
     at::Tensor& text = texts_.at(step.key);
     for (int64_t microbatch = 0; microbatch < step.microbatches; ++microbatch) {
       const at::Tensor starts = at::randint(kVocabulary, {text.size(0), 1}, random, at::kLong);
+      rank_.dp().finish();  // a copy from the host would wait for the device with no deadline
       text.copy_((starts + at::arange(text.size(1))) % kVocabulary);
       graphs_.run("microbatch", step.key);
     }

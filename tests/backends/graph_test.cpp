@@ -128,6 +128,26 @@ TEST_P(GraphRules, ReplaysOfABackwardPassAreBitEqualToEager) {
   EXPECT_EQ(digest(state, device), replayed);
 }
 
+TEST_P(GraphRules, ABackwardGraphReadsWhatAForwardGraphSaved) {
+  const at::Tensor weight = filled(2).requires_grad_();
+  const at::Tensor gradient = weight.mutable_grad() = filled(0);
+  at::Tensor loss;
+  const auto forward = [&] { loss = ((input + 1) * weight).sum(); };
+  const auto backward = [&] { std::exchange(loss, {}).backward(); };
+  forward();
+  backward();
+  const auto second = make_graph(device);
+  graph->capture(forward);
+  second->capture(backward);
+  gradient.zero_();
+  for (const double value : {3, 4}) {
+    input.fill_(value);
+    graph->replay();
+    second->replay();
+  }
+  EXPECT_TRUE(gradient.equal(filled(4 + 5)));
+}
+
 TEST(CpuGraph, AnOutputHasNoValuesBeforeItsFirstReplay) {
   const auto graph = make_graph(at::kCPU);
   at::Tensor output;

@@ -182,6 +182,14 @@ TEST_F(Nccl, AStuckFinalizeOrAnExceptionAbortsInsteadOfDestroying) {
   EXPECT_THAT(calls("ncclCommDestroy"), ElementsAre());
 }
 
+TEST_F(Nccl, ADestroyThatBlocksIsLeftAtTheDeadline) {
+  auto group = open().connect(alone_);
+  fault("slow destroy");
+  shorten_deadline();
+  group.reset();
+  EXPECT_THAT(calls("ncclComm"), ElementsAre("ncclCommInitRankConfig", "ncclCommFinalize"));
+}
+
 TEST_F(Nccl, RunningOutOfMemoryIsNamed) {
   fault("no memory");
   EXPECT_THAT([&] { open().allocate(64); }, ThrowsMessage<DeviceOutOfMemory>(HasSubstr("allocating 64 bytes")));

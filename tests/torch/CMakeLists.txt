@@ -4,6 +4,15 @@ preheat_add_folders(torch_tests .)
 target_link_libraries(torch_tests PRIVATE preheat_torch mpi_test_main)
 target_precompile_headers(torch_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <fmt/format.h>)
 preheat_add_mpi_test(torch_tests 1 2 4 8)
+if(PREHEAT_CUDA)
+  foreach(ranks IN ITEMS 1 2 4 8)
+    add_test(NAME torch_tests.${ranks}_gpus
+      COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -n ${ranks} $<TARGET_FILE:torch_tests> --gtest_brief=1)
+    set_tests_properties(torch_tests.${ranks}_gpus PROPERTIES
+      LABELS gpu TIMEOUT 1800 SKIP_REGULAR_EXPRESSION "this suite cannot run here"
+      ENVIRONMENT "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;PREHEAT_TEST_DEVICE=cuda")
+  endforeach()
+endif()
 
 add_executable(graph_tests)
 preheat_add_folders(graph_tests single)

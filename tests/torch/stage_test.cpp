@@ -193,5 +193,17 @@ TEST(Warmup, LeavesAStageAsItWasAfterAnException) {
   expect_untouched(stage, mode, before);
 }
 
+TEST(DeviceMemory, RunningOutIsNamedAndThePeakIsReported) {
+  if (world_size() != 2) GTEST_SKIP() << "needs 2 ranks";
+  TestRank rank("parallel: {tp: 2}\nmodel: {layers: 1}");
+  rank.device.tampering.all_reduce = [](Collectives&, DeviceSpan, Reduction) {
+    C10_THROW_ERROR(OutOfMemoryError, "Tried to allocate 9 GiB");
+  };
+  EXPECT_THAT([&] { rank.run_stage(); },
+              testing::ThrowsMessage<DeviceOutOfMemory>(testing::AllOf(
+                  testing::HasSubstr("ran out of memory; lower model.layers"), testing::EndsWith("9 GiB"))));
+  EXPECT_GT(std::stoll(rank.journal.record().rank_states.at("peak_memory")), 1 << 20);
+}
+
 }  // namespace
 }  // namespace preheat

@@ -10,7 +10,7 @@
 #include <set>
 #include <string>
 
-#include "preheat/device/mpi/cpu_device.hpp"
+#include "preheat/capture/device_scope.hpp"
 #include "preheat/stage/torch_phases.hpp"
 #include "support/usage_error.hpp"
 
@@ -18,13 +18,34 @@ namespace preheat {
 
 inline int world_size() { return Communicator::world().size(); }
 
-/// The back end that the suite runs against. Nothing else in this folder names one.
-inline std::unique_ptr<Device> open_test_device() { return open_cpu_device(); }
+/// Opens the back end that the suite runs against: the CPU, or the device that PREHEAT_TEST_DEVICE names. Nothing else
+/// in this folder names one.
+class TestBackend : public testing::Environment {
+ public:
+  void SetUp() override {
+    const Config config = config_from("device: " + value_of(current_environment(), "PREHEAT_TEST_DEVICE", "cpu"));
+    try {
+      device = open_device(config.device, Cluster(Communicator::world(), RankGrid(config.parallel, world_size())));
+    } catch (const UsageError& error) {
+      GTEST_SKIP() << "this suite cannot run here: " << error.what();
+    }
+    scope_.emplace(at::Device(device->name()), device->stream());
+  }
 
-inline at::Device test_device() {
-  static const at::Device device(open_test_device()->name());
-  return device;
-}
+  void TearDown() override {
+    scope_.reset();
+    device.reset();
+  }
+
+  std::unique_ptr<Device> device;
+
+ private:
+  std::optional<DeviceScope> scope_;
+};
+
+inline auto* const test_backend = static_cast<TestBackend*>(testing::AddGlobalTestEnvironment(new TestBackend()));
+
+inline at::Device test_device() { return {test_backend->device->name()}; }
 
 /// Faults that a test puts between the model and the real collectives.
 struct Tampering {
@@ -68,6 +89,9 @@ class TamperedDevice : public Device {
   std::unique_ptr<Collectives> connect(const Communicator& group) override {
     return std::make_unique<TamperedCollectives>(real_->connect(group), tampering);
   }
+  std::unique_ptr<Collectives> connect_all(const Communicator& group) override {
+    return std::make_unique<TamperedCollectives>(real_->connect_all(group), tampering);
+  }
   std::shared_ptr<std::byte[]> allocate(size_t bytes) override { return real_->allocate(bytes); }
   void copy(void* to, const void* from, size_t bytes) override { real_->copy(to, from, bytes); }
   void* stream() override { return real_->stream(); }
@@ -79,7 +103,7 @@ class TamperedDevice : public Device {
   Tampering tampering;
 
  private:
-  std::unique_ptr<Device> real_ = open_test_device();
+  Device* real_ = test_backend->device.get();
 };
 
 /// This process as one rank of a run with the given config.

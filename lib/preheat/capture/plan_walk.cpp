@@ -157,6 +157,16 @@ class PlanWalk {
   int64_t checked_steps_ = 0;
 };
 
+/// After an error, the device may be past use. That must not hide the error.
+void restore_if_able(const Warmup& warmup, const StateSnapshot& original) noexcept {
+  try {
+    warmup.rank.groups.wait();
+    warmup.restore(original);
+  } catch (const std::exception&) {
+    return;
+  }
+}
+
 }  // namespace
 
 void walk_plan(const Warmup& warmup) {
@@ -167,7 +177,7 @@ void walk_plan(const Warmup& warmup) {
   } catch (const MpiError&) {
     throw;  // a call that is still pending owns its buffers
   } catch (...) {
-    warmup.restore(original);
+    restore_if_able(warmup, original);
     throw;
   }
   warmup.restore(original);

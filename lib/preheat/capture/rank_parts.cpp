@@ -7,7 +7,7 @@ namespace preheat {
 AxisGroups::AxisGroups(const Cluster& cluster, Device& device, const std::function<void()>& before_call) {
   for (const Axis axis : kAxes) {
     const int first = cluster.grid().group(cluster.rank(), axis).front();
-    connections_.push_back(device.connect(cluster.group(axis)));
+    connections_.push_back(device.connect_all(cluster.group(axis)));
     groups_.emplace_back(fmt::format("the {} group of rank {}", name(axis), first), connections_.back(), before_call);
   }
 }
@@ -23,6 +23,7 @@ RankParts::RankParts(const PhaseContext& context, std::function<void()> renew)
       schedule(context.config.capture.value(), context.config.batch.value_or(BatchConfig()),
                cluster.grid().size(Axis::dp)),
       device(context.device.name()),
+      scope(device, context.device.stream()),
       groups(cluster, context.device, renew_deadline) {}
 
 }  // namespace preheat

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "preheat/capture/device_scope.hpp"
 #include "preheat/capture/tensor_group.hpp"
 #include "preheat/device/phase_context.hpp"
 #include "preheat/plan/step_schedule.hpp"
@@ -39,6 +40,7 @@ struct RankParts {
   std::function<void()> renew_deadline;
   StepSchedule schedule;
   at::Device device;
+  DeviceScope scope;
   AxisGroups groups;
 };
 

@@ -75,9 +75,11 @@ struct TrainingRank::Standalone {
         cluster(world, RankGrid(config.parallel, world.size())) {
     std::string refusal;
     try {
-      device = open_device(config.device);
+      device = open_device(config.device, cluster);
     } catch (const UsageError& error) {
       refusal = config.locate(error);
+    } catch (const DeviceError& error) {
+      refusal = error.what();
     }
     share_refusal(world, refusal);
   }
@@ -97,13 +99,14 @@ TrainingRank::TrainingRank(const std::filesystem::path& config, const std::vecto
   const auto renew = [world = own.world, limit = own.config.timeouts.of(Phase::capture)] {
     world.waits().set_deadline(Deadline::after(limit));
   };
+  renew();
   parts_ =
       std::make_unique<RankParts>(PhaseContext{own.config, own.cluster, *own.device, own.journal, own.site}, renew);
 }
 
 TrainingRank::TrainingRank(const PhaseContext& context) : parts_(std::make_unique<RankParts>(context, [] {})) {}
 
-TrainingRank::~TrainingRank() = default;
+TrainingRank::~TrainingRank() { parts_->renew_deadline(); }  // closing its groups is a wait too
 
 int TrainingRank::index() const { return parts_->cluster.rank(); }
 

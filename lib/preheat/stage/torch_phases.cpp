@@ -2,10 +2,12 @@
 
 #include <ATen/Parallel.h>
 #include <fmt/format.h>
+#include <nlohmann/json.hpp>
 
 #include <cmath>
 
 #include "preheat/capture/blame.hpp"
+#include "preheat/capture/device_scope.hpp"
 #include "preheat/health/resources.hpp"
 #include "preheat/plan/model_memory.hpp"
 #include "preheat/stage/decoder_trainer.hpp"
@@ -81,34 +83,52 @@ bool warm_stages(const PhaseContext& context, ShardedModel& model, const StepSha
   return true;
 }
 
+void run_stage(const PhaseContext& context) {
+  const ModelConfig& config = context.config.model.value();
+  const RankGrid& grid = context.cluster.grid();
+  check_model_fits(config, context.config.batch, grid);
+  const StepShape shape = step_shape(context.config.batch, grid);
+  if (!get_ready(context, stage_memory(config, shape, grid, context.cluster.rank()))) return;
+  ShardedModel model(config, context.cluster, context.device);
+  if (warm_stages(context, model, shape)) check_step(model, shape, context.cluster, context.journal);
+}
+
+void run_capture(const PhaseContext& context) {
+  Config config = context.config;
+  const RankGrid& grid = context.cluster.grid();
+  check_model_fits(config.model.value(), config.batch, grid);
+  const ModelRun run = plan_model_run(config.capture, config.batch, grid);
+  if (!get_ready(context, capture_memory(*config.model, run, grid, context.cluster.rank()))) return;
+  config.capture = run.capture;
+  config.batch = run.batch;
+  const TrainingRank rank(PhaseContext{config, context.cluster, context.device, context.journal, context.site});
+  DecoderTrainer trainer(rank, grid, *config.model, run);
+  try {
+    trainer.warm_up();
+  } catch (const WarmupFailure&) {
+    return;  // the journal has it, and the ranks are still in step
+  }
+}
+
+void on_device(const PhaseContext& context, void (*phase)(const PhaseContext&)) {
+  const DeviceScope scope(at::Device(context.device.name()), context.device.stream());
+  const auto report_peak = [&] { context.journal.state_of_rank("peak_memory", scope.peak_memory()); };
+  try {
+    phase(context);
+  } catch (const c10::OutOfMemoryError& error) {
+    report_peak();
+    throw DeviceOutOfMemory(
+        fmt::format("{} ran out of memory; lower model.layers or a microbatch's tokens, or raise "
+                    "parallel.tp or parallel.pp: {}",
+                    context.device.name(), error.msg().substr(0, error.msg().find('\n'))));
+  }
+  report_peak();
+}
+
 class DecoderPhases : public TorchPhases {
  public:
-  void stage(const PhaseContext& context) override {
-    const ModelConfig& config = context.config.model.value();
-    const RankGrid& grid = context.cluster.grid();
-    check_model_fits(config, context.config.batch, grid);
-    const StepShape shape = step_shape(context.config.batch, grid);
-    if (!get_ready(context, stage_memory(config, shape, grid, context.cluster.rank()))) return;
-    ShardedModel model(config, context.cluster, context.device);
-    if (warm_stages(context, model, shape)) check_step(model, shape, context.cluster, context.journal);
-  }
-
-  void capture(const PhaseContext& context) override {
-    Config config = context.config;
-    const RankGrid& grid = context.cluster.grid();
-    check_model_fits(config.model.value(), config.batch, grid);
-    const ModelRun run = plan_model_run(config.capture, config.batch, grid);
-    if (!get_ready(context, capture_memory(*config.model, run, grid, context.cluster.rank()))) return;
-    config.capture = run.capture;
-    config.batch = run.batch;
-    const TrainingRank rank(PhaseContext{config, context.cluster, context.device, context.journal, context.site});
-    DecoderTrainer trainer(rank, grid, *config.model, run);
-    try {
-      trainer.warm_up();
-    } catch (const WarmupFailure&) {
-      return;  // the journal has it, and the ranks are still in step
-    }
-  }
+  void stage(const PhaseContext& context) override { on_device(context, run_stage); }
+  void capture(const PhaseContext& context) override { on_device(context, run_capture); }
 };
 
 }  // namespace

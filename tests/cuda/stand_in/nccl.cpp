@@ -170,7 +170,6 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ou
   require(stream.empty(), "nothing is outstanding at a split");
   require(config == nullptr || config->blocking == 0, "a communicator that may be aborted is non-blocking");
   *out = nullptr;
-  if (faulty("stuck split")) return in_background(parent, [] { return false; });
   const std::string name = parent->name + "-" + std::to_string(++parent->splits) + "c" + std::to_string(color);
   const auto make = [=](const Parts& parts) {
     ncclComm& child = communicators.emplace_back(ncclComm{.name = name});
@@ -182,7 +181,8 @@ ncclResult_t ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t* ou
     *out = &child;
   };
   const auto own = [=] { return std::to_string(color) + " " + std::to_string(key); };
-  return in_background(parent, meeting(parent, own, make));
+  in_background(parent, faulty("stuck split") ? Step([] { return false; }) : meeting(parent, own, make));
+  return ncclSuccess;  // as the real one says, while the parent is still in progress
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
@@ -202,7 +202,9 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  if (faulty("slow destroy")) ::sleep(3);
   const std::scoped_lock lock(mutex);
+  require(thread_has_device, "a thread chooses its device first");
   log("ncclCommDestroy");
   if (!usable(comm) || !require(comm->finalized, "a destroy, which may block, follows a finalize")) {
     return ncclInvalidUsage;
@@ -214,6 +216,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const std::scoped_lock lock(mutex);
   log("ncclCommAbort");
+  require(thread_has_device, "a thread chooses its device first");
   if (!require(comm != nullptr && !comm->gone, "no call on a communicator that is gone")) return ncclInvalidArgument;
   *comm = {.gone = true};
   stream.clear();

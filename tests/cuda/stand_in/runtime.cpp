@@ -80,7 +80,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
 }
 
 cudaError_t cudaSetDevice(int index) {
-  log("cudaSetDevice " + std::to_string(index));
+  const std::scoped_lock lock(mutex);
+  if (::gettid() == ::getpid()) log("cudaSetDevice " + std::to_string(index));
+  thread_has_device = true;
   has_context = true;
   return cudaSuccess;
 }

@@ -24,6 +24,7 @@ using Step = std::function<bool()>;
 inline std::recursive_mutex mutex;
 /// The work on the stream. It advances only when the stream is asked about.
 inline std::deque<Step> stream;
+inline thread_local bool thread_has_device = false;
 
 bool faulty(const std::string& fault);
 std::filesystem::path folder();

@@ -2,7 +2,6 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -15,19 +14,16 @@
 namespace preheat {
 namespace {
 
-/// Makes LibTorch refuse to wait for the GPU. CUDA would refuse too, but would spoil the capture and name no cause.
-void run_without_host_syncs(const std::function<void()>& body) {
-  c10::cuda::WarningState& state = c10::cuda::warning_state();
-  const auto undo = c10::make_scope_exit([&, mode = state.get_sync_debug_mode()] { state.set_sync_debug_mode(mode); });
-  state.set_sync_debug_mode(c10::cuda::SyncDebugMode::L_ERROR);
+/// CUDA refuses a wait for the GPU in a capture, and LibTorch a copy from pageable memory, but neither names the cause.
+void run_naming_host_syncs(const std::function<void()>& body) {
   try {
     body();
   } catch (const c10::Error& error) {
     const auto says = [&](std::string_view words) { return error.msg().find(words) != std::string::npos; };
-    if (!says("synchronizing CUDA operation") && !says("between CPU and CUDA tensors during CUDA graph")) throw;
+    if (!says("not permitted when stream is capturing") && !says("between CPU and CUDA tensors during CUDA graph"))
+      throw;
     throw CaptureError(
-        "the body reads values on the host (as .item() does), or copies some from it, which a graph "
-        "cannot do");
+        "the body reads values on the host (as .item() does), or copies some from it, which a graph cannot do");
   }
 }
 
@@ -52,12 +48,13 @@ class CudaGraph : public Graph {
     // take one from its own pool.
     at::cuda::clearCublasWorkspaces();
     const auto drop_workspace = c10::make_scope_exit([] { at::cuda::clearCublasWorkspaces(); });
+    c10::cuda::CUDACachingAllocator::emptyCache();  // during a capture, the allocator cannot free what it has cached
 
     // Thread-local, since NCCL's and MPI's threads call CUDA meanwhile.
     graph_.emplace().capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
     std::exception_ptr failure;
     try {
-      inputs_.watch([&] { run_without_host_syncs(body); });
+      inputs_.watch([&] { run_naming_host_syncs(body); });
     } catch (...) {
       failure = std::current_exception();
     }
@@ -67,21 +64,21 @@ class CudaGraph : public Graph {
       if (!failure) failure = std::current_exception();
     }
     if (failure) std::rethrow_exception(failure);
-    forget_own_memory();
+    forget_pool_memory();
   }
 
-  /// What lies in the graph's pool stays valid for as long as the graph, and a host scalar has been copied into it.
-  void forget_own_memory() {
+  /// What lies in a graph's pool stays valid for as long as that graph, as the activations that a backward graph reads
+  /// do. A host scalar has been copied into the graph.
+  void forget_pool_memory() {
     namespace allocator = c10::cuda::CUDACachingAllocator;
     if (allocator::name() != "native") {  // no other can list a pool's memory
       return inputs_.forget_if([](at::Device, const void*) { return true; });
     }
-    const c10::MempoolId_t pool = graph_->pool();
-    const auto segments = allocator::snapshot(pool).segments;
+    auto segments = allocator::snapshot().segments;
+    std::erase_if(segments, [](const auto& segment) { return segment.owner_private_pool_id == c10::MempoolId_t{}; });
     inputs_.forget_if([&](at::Device device, const void* address) {
       return device != device_ || std::ranges::any_of(segments, [&](const auto& segment) {
-               return segment.owner_private_pool_id == pool &&
-                      reinterpret_cast<size_t>(address) - segment.address < segment.total_size;
+               return reinterpret_cast<size_t>(address) - segment.address < segment.total_size;
              });
     });
   }

@@ -30,6 +30,10 @@ bool communicator_done(ncclComm_t communicator, std::string_view what) {
   return nccl_done(state, what);
 }
 
+bool is_ready(const std::shared_future<void>& call) {
+  return call.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
 ncclComm_t communicator_of(const GpuQueue::Link& link) {
   if (*link == nullptr) throw PeerError("the NCCL communicator was aborted after an earlier error");
   return *link;
@@ -45,14 +49,14 @@ void check_cuda(cudaError_t code, std::string_view what) {
   throw DeviceError(text);
 }
 
-GpuQueue::GpuQueue(int index, Poll poll) : poll_(std::move(poll)) {
+GpuQueue::GpuQueue(int index, Poll poll) : index_(index), poll_(std::move(poll)) {
   check_cuda(cudaSetDevice(index), "taking a CUDA context");
   check_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
 }
 
 GpuQueue::~GpuQueue() {
   const auto limit = std::chrono::steady_clock::now() + kAbortPatience;
-  for (const std::future<void>& abort : aborts_) abort.wait_until(limit);
+  for (const std::shared_future<void>& call : background_) call.wait_until(limit);
   cudaStreamDestroy(stream_);
 }
 
@@ -92,8 +96,10 @@ void GpuQueue::close(const Link& link) noexcept {
     constexpr std::string_view kWhat = "closing a communicator";
     drain(kWhat);
     await(ncclCommFinalize(*link), *link, kWhat);
-    ncclCommDestroy(std::exchange(*link, nullptr));  // after a complete finalize this cannot block
     std::erase(links_, link);
+    // Even after a finalize, a destroy waits for the node's other ranks.
+    const auto destroyed = in_background([handle = std::exchange(*link, nullptr)] { ncclCommDestroy(handle); });
+    poll_([&] { return is_ready(destroyed); }, kWhat);
   } catch (const std::exception&) {
     abort_all();
   }
@@ -116,7 +122,8 @@ void GpuQueue::drain(std::string_view what) {
 }
 
 void GpuQueue::await(ncclResult_t result, ncclComm_t communicator, std::string_view what) const {
-  if (!nccl_done(result, what)) poll_([&] { return communicator_done(communicator, what); }, what);
+  nccl_done(result, what);  // ncclCommSplit says ncclSuccess while it still runs, so only the communicator can tell
+  poll_([&] { return communicator_done(communicator, what); }, what);
 }
 
 void GpuQueue::or_abort(const std::function<void()>& work) {
@@ -134,13 +141,22 @@ void GpuQueue::abort_all() noexcept {
   const auto [parent, child] = std::exchange(splitting_, {});
   for (const Link& link : std::exchange(links_, {})) {
     if (*link == nullptr) continue;
-    std::packaged_task<void()> abort([handle = std::exchange(*link, nullptr), next = link == parent ? child : nullptr] {
+    in_background([handle = std::exchange(*link, nullptr), next = link == parent ? child : nullptr] {
       ncclCommAbort(handle);
       if (next && *next != nullptr) ncclCommAbort(*next);
     });
-    aborts_.push_back(abort.get_future());
-    std::thread(std::move(abort)).detach();
   }
+}
+
+std::shared_future<void> GpuQueue::in_background(std::function<void()> call) {
+  std::packaged_task<void()> task([index = index_, call = std::move(call)] {
+    cudaSetDevice(index);  // a new thread is on GPU 0, where NCCL would take a context
+    call();
+  });
+  std::erase_if(background_, is_ready);
+  background_.push_back(task.get_future().share());
+  std::thread(std::move(task)).detach();
+  return background_.back();
 }
 
 }  // namespace preheat

@@ -53,12 +53,15 @@ class GpuQueue {
   void await(ncclResult_t result, ncclComm_t communicator, std::string_view what) const;
   void or_abort(const std::function<void()>& work);
   void abort_all() noexcept;
+  /// For the two calls that block even on a non-blocking communicator: abort and destroy.
+  std::shared_future<void> in_background(std::function<void()> call);
 
+  int index_;
   Poll poll_;
   cudaStream_t stream_ = nullptr;
   std::vector<Link> links_;
   std::pair<Link, Link> splitting_;  ///< A parent, and the child that it has not yet finished making.
-  std::vector<std::future<void>> aborts_;
+  std::vector<std::shared_future<void>> background_;
 };
 
 }  // namespace preheat
