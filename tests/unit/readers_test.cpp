@@ -1,0 +1,241 @@
+// Feeds each reader damaged copies of good input. It must accept them or refuse them in its own way, and at once.
+// PREHEAT_FUZZ_SECONDS makes each test go on for that long, from a new seed.
+#include <fmt/format.h>
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "preheat/cluster/waits.hpp"
+#include "preheat/manifest/explanation.hpp"
+#include "preheat/report/html.hpp"
+#include "preheat/report/judge.hpp"
+#include "preheat/report/junit.hpp"
+#include "preheat/run/outline.hpp"
+#include "support/scratch_folder.hpp"
+#include "support/usage_error.hpp"
+
+namespace preheat {
+namespace {
+
+constexpr int kSeededRounds = 1500;
+
+class Mutator {
+ public:
+  Mutator(std::vector<std::string> samples, uint32_t seed) : samples_(std::move(samples)), bits_(seed) {}
+
+  std::string next() {
+    std::string text = pick(samples_);
+    for (size_t changes = 1 + below(3); changes > 0; --changes) change(text);
+    return text;
+  }
+
+  /// Input that was accepted is a start from which to get further.
+  void keep(const std::string& text) {
+    constexpr size_t kMostKept = 200;
+    if (text.size() > 2 * samples_.front().size() + 4096 || text.size() < 40) return;
+    (samples_.size() < originals_ + kMostKept ? samples_.emplace_back() : samples_[originals_ + below(kMostKept)]) =
+        text;
+  }
+
+ private:
+  size_t below(size_t limit) { return bits_() % limit; }
+  const std::string& pick(const std::vector<std::string>& list) { return list[below(list.size())]; }
+
+  void change(std::string& text) {
+    static const std::vector<std::string> kValues = {"0",
+                                                     "-1",
+                                                     "1",
+                                                     "2",
+                                                     "3",
+                                                     "7",
+                                                     "64",
+                                                     "4096",
+                                                     "2147483647",
+                                                     "2147483648",
+                                                     "9223372036854775807",
+                                                     "0.5",
+                                                     "1e18",
+                                                     "1e308",
+                                                     "-1e308",
+                                                     "null",
+                                                     "true",
+                                                     "[]",
+                                                     "{}",
+                                                     "\"\"",
+                                                     "[0]",
+                                                     "1_0",
+                                                     "nan",
+                                                     "auto"};
+    static const std::vector<std::string> kMarks = {"\n", "\r",   "\t", " ",    "\"",      "'",  "[",
+                                                    "]",  "{",    "}",  ",",    ": ",      "- ", "&a ",
+                                                    "*a", "<<: ", "$",  "\xff", "\\ud800", "#",  "~"};
+    const size_t place = below(text.size() + 1);
+    const size_t kind = below(10);
+    if (kind < 5) {  // another value where a number was, which keeps the syntax whole
+      const size_t start = text.find_first_of("0123456789", place);
+      if (start != std::string::npos)
+        text.replace(start, text.find_first_not_of("0123456789._", start) - start, pick(kValues));
+    } else if (kind == 5) {
+      text.insert(place, pick(kMarks));
+    } else if (kind == 6) {
+      text.erase(place, below(24));
+    } else if (kind == 7) {
+      text.replace(place, 1, 1, static_cast<char>(bits_()));
+    } else {  // a line less, or one from elsewhere
+      const auto line_at = [](const std::string& from, size_t within) {
+        const size_t start = from.rfind('\n', within) + 1;
+        return std::pair(start, std::min(from.find('\n', start), from.size() - 1) + 1 - start);
+      };
+      const std::string& other = pick(samples_);
+      const auto [start, length] = line_at(text, place);
+      const auto [other_start, other_length] = line_at(other, below(other.size()));
+      kind == 8 ? text.erase(start, length) : text.insert(start, other, other_start, other_length);
+    }
+  }
+
+  std::vector<std::string> samples_;
+  size_t originals_ = samples_.size();
+  std::mt19937 bits_;
+};
+
+/// `read` returns whether it accepted the text. Anything that it throws fails the test.
+void fuzz(const std::vector<std::string>& samples, const std::function<bool(const std::string&)>& read) {
+  for (const std::string& sample : samples) ASSERT_TRUE(read(sample)) << sample;
+  const char* seconds = std::getenv("PREHEAT_FUZZ_SECONDS");
+  const uint32_t seed = seconds != nullptr ? std::random_device()() : 1;
+  const Deadline end = Deadline::after(Seconds(seconds != nullptr ? std::stod(seconds) : 0));
+  if (seconds != nullptr) fmt::print(stderr, "seed {}\n", seed);
+  Mutator mutator(samples, seed);
+  int64_t accepted = 0;
+  int64_t rounds = 0;
+  for (; rounds < kSeededRounds || !end.passed(); ++rounds) {
+    const std::string text = mutator.next();
+    bool taken = false;
+    ASSERT_NO_THROW(taken = read(text)) << testing::PrintToString(text);
+    if (taken) mutator.keep(text);
+    accepted += taken ? 1 : 0;
+  }
+  if (seconds != nullptr) fmt::print(stderr, "{} inputs, {} accepted\n", rounds, accepted);
+  EXPECT_GT(accepted, 0);
+  EXPECT_LT(accepted, rounds);
+}
+
+/// Whether `preheat plan` takes the config. What it takes must reach the other ranks unchanged.
+bool plans(const fs::path& file) {
+  try {
+    const std::string sent = encode_config(load_config(file));
+    EXPECT_EQ(encode_config(decode_config(sent)), sent);
+    const Outline outline({.config_file = file}, 8);
+    return !outline.text().empty() && !outline.json().empty();
+  } catch (const UsageError&) {
+    return false;
+  }
+}
+
+TEST(Readers, Config) {
+  const ScratchFolder folder;
+  const std::string sample = R"(device: cpu
+parallel: {pp: 2, tp: 2, cp: 1, dp: auto, order: tp-cp-dp-pp, virtual_stages: 1, layers_per_stage: [2, 2]}
+job: &job
+  command: [python, train.py]
+  steps: 4
+  writable: [logs]
+cache: {local: /tmp/preheat-1, store: none}
+health: {message_size: 4MiB, iterations: 5, min_bandwidth: {tp: 10GB}}
+model: {hidden_size: 64, heads: 4, kv_heads: 2, layers: 4, vocab_size: 512}
+batch: {micro_batch: 2, seq_len: 128, total_tokens: 2048, warmup_steps: 14, steps: 100, token_target: 1e9}
+capture:
+  base_steps: [0, 1, 2, 3]
+  fp8_exact_scale_calls: 3
+  segments:
+    - {steps: 40, key: {tokens: 256, ws_short: 32, ws_long: 64}}
+    - {steps: 60, key: {tokens: 512, ws_short: 32, ws_long: 128}}
+timeouts: {heartbeat: 60s, compile: 1h30m}
+)";
+  fuzz({sample}, [&](const std::string& text) { return plans(folder.write("job.yaml", text)); });
+}
+
+TEST(Readers, ModelConfig) {
+  const ScratchFolder folder;
+  const fs::path as_model = folder.write("model.yaml", "model: {config: config.json}\nparallel: {tp: 2}");
+  const fs::path for_gemm = folder.write("gemm.yaml", "gemm: {models: ['config.json:8'], target: h100}");
+  const std::string dense = R"({
+"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "torch_dtype": "bfloat16",
+"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936,
+"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
+"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+"rope_theta": 1000000, "rms_norm_eps": 1e-06, "tie_word_embeddings": false
+})";
+  const std::string experts = R"({"text_config": {
+"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3",
+"hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048, "num_hidden_layers": 61,
+"n_routed_experts": 256, "n_shared_experts": 1, "first_k_dense_replace": 3,
+"num_attention_heads": 128, "kv_lora_rank": 512, "q_lora_rank": 1536,
+"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128
+}})";
+  fuzz({dense, experts}, [&](const std::string& text) {
+    folder.write("config.json", text);
+    const bool fits_model = plans(as_model);
+    return plans(for_gemm) || fits_model;
+  });
+}
+
+TEST(Readers, Manifest) {
+  const Manifest original{.command = {"python", "train.py", "--pp", "2"},
+                          .launch = {{"folder", "/job"}, {"steps", "4"}},
+                          .fingerprints = {{"torch", {"2.14.1"}}},
+                          .variables = {{"SEED", "12ab"}},
+                          .incidentals = {{"SLURM_JOB_ID", "812"}},
+                          .inputs = {{"file /job/train.py", {{"34cd"}, "120 99"}}},
+                          .graphs = {{"0", "graph 0/0", "f56", {"g1"}, true}},
+                          .key_groups = {{"g1", {{"gm", {"78", "def forward"}}}}},
+                          .snapshot = "90ef"};
+  fuzz({render_manifest(original)}, [&](const std::string& text) {
+    Manifest read;
+    try {
+      read = parse_manifest(text);
+    } catch (const std::exception&) {
+      return false;
+    }
+    find_differences(original, read);
+    find_differences(read, original);
+    EXPECT_EQ(render_manifest(parse_manifest(render_manifest(read))), render_manifest(read));
+    return true;
+  });
+}
+
+TEST(Readers, Journal) {
+  const ScratchFolder folder;
+  const auto journal = [](int rank) {
+    return fmt::format(
+        R"({{"event":"start","time":10,"run":"r","rank":{0},"world":2,"host":"n{0}","heartbeat_limit":60}}
+{{"event":"phase","time":10,"phase":"setup"}}
+{{"event":"joined","time":11}}
+{{"event":"roster","time":11,"hosts":["n0","n1"],"unseen":[1]}}
+{{"event":"placed","time":11,"pp":{0},"tp":0,"cp":0,"dp":0,"stages":[{0}],"device":"cpu","heartbeat_limit":60}}
+{{"event":"voted","time":12,"go_on":true}}
+{{"event":"phase","time":12,"phase":"compile"}}
+{{"event":"beat","time":13,"beat":3}}
+{{"event":"count","time":13,"field":"compile.kernels_built","amount":5}}
+{{"event":"state","time":13,"of":"run","field":"compile.summary","value":1}}
+{{"event":"check","time":14,"phase":"compile","name":"prove","status":"fail","detail":"x","fault":"own"}}
+{{"event":"silent","time":15,"rank":1,"last_beat":2}}
+{{"event":"frozen","time":15,"seconds":70}}
+{{"event":"end","time":16,"ending":"finished","signal":""}}
+)",
+        rank);
+  };
+  folder.write("ranks/1/journal.jsonl", journal(1));
+  fuzz({journal(0)}, [&](const std::string& text) {
+    folder.write("ranks/0/journal.jsonl", text);
+    const Report report = read_verdict({folder.path()});
+    EXPECT_NE(report.verdict, Verdict::pass) << "journals alone never pass";
+    EXPECT_EQ(parse_report(render_json(report)).exit_code, report.exit_code);
+    EXPECT_FALSE(render_junit(report).empty() || render_html(report, {}).empty());
+    return report.ranks.size() == 2 && !report.ranks[0].checks.empty();
+  });
+}
+
+}  // namespace
+}  // namespace preheat
