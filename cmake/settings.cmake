@@ -10,6 +10,12 @@ if(NOT CMAKE_BUILD_TYPE)
   add_compile_options(-O1)
 endif()
 
+set(PREHEAT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+if(PREHEAT_SANITIZE)
+  add_compile_options(-fsanitize=${PREHEAT_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${PREHEAT_SANITIZE})
+endif()
+
 # The build tree has the shape of an installed one: programs find their other parts relative to the library.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "support/reference_cases.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/usage_error.hpp"
 
@@ -66,21 +67,28 @@ TEST(ModelConfig, FindsAHubIdInTheLocalCache) {
 }
 
 TEST(ModelConfig, EveryPublishedConfigWorksOrNamesWhatIsUnsupported) {
-  const fs::path folder = PREHEAT_SOURCE_DIR "/../shared/reference/model_configs";
-  if (!fs::is_directory(folder)) GTEST_SKIP() << "the publishers' configs are not at hand";
   constexpr auto kBf16 = Precision::bf16;
   const std::map<std::string, ModelConfig> dense = {
-      {"Qwen--Qwen3-0.6B", {1024, 16, 8, 128, 3072, 28, 151936, kBf16, 1e6, 1e-6, true, true}},
-      {"Qwen--Qwen3-8B", {4096, 32, 8, 128, 12288, 36, 151936, kBf16, 1e6, 1e-6, true, false}},
-      {"Qwen--Qwen3-32B-FP8", {5120, 64, 8, 128, 25600, 64, 151936, kBf16, 1e6, 1e-6, true, false}},
-      {"Qwen--Qwen3-VL-32B-Instruct", {5120, 64, 8, 128, 25600, 64, 151936, kBf16, 5e6, 1e-6, true, false}},
-      {"meta-llama--Meta-Llama-3.1-8B", {4096, 32, 8, 128, 14336, 32, 128256, kBf16, 5e5, 1e-5, false, false}}};
-  for (const auto& [model, sizes] : dense) EXPECT_EQ(model_in(folder / (model + ".json")), sizes) << model;
-  for (const fs::path& file : fs::directory_iterator(folder)) {
-    if (dense.contains(file.stem())) continue;
-    const bool mamba = file.stem().string().starts_with("nvidia");
-    EXPECT_THAT([&] { model_in(file); }, Refuses(mamba ? "Mamba layers" : "mixture-of-experts layers")) << file;
+      {"Qwen/Qwen3-0.6B", {1024, 16, 8, 128, 3072, 28, 151936, kBf16, 1e6, 1e-6, true, true}},
+      {"Qwen/Qwen3-8B", {4096, 32, 8, 128, 12288, 36, 151936, kBf16, 1e6, 1e-6, true, false}},
+      {"Qwen/Qwen3-32B-FP8", {5120, 64, 8, 128, 25600, 64, 151936, kBf16, 1e6, 1e-6, true, false}},
+      {"Qwen/Qwen3-VL-32B-Instruct", {5120, 64, 8, 128, 25600, 64, 151936, kBf16, 5e6, 1e-6, true, false}},
+      {"meta-llama/Meta-Llama-3.1-8B", {4096, 32, 8, 128, 14336, 32, 128256, kBf16, 5e5, 1e-5, false, false}}};
+  const ScratchFolder folder;
+  size_t read = 0;
+  for (const nlohmann::json& published : reference_cases("model_sizes.jsonl")) {
+    const std::string model = published.at("model");
+    const fs::path file = folder.write("config.json", published.at("config").dump());
+    if (dense.contains(model)) {
+      EXPECT_EQ(model_in(file), dense.at(model)) << model;
+      ++read;
+    } else {
+      EXPECT_THAT([&] { model_in(file); },
+                  Refuses(model.starts_with("nvidia") ? "Mamba layers" : "mixture-of-experts layers"))
+          << model;
+    }
   }
+  EXPECT_EQ(read, dense.size());
 }
 
 }  // namespace

@@ -29,7 +29,15 @@ Manifest parse_manifest(std::string_view text) {
     throw std::runtime_error(
         fmt::format("it has format {}, and this version reads format {}", value.at("format").dump(), kFormat));
   }
-  return value.get<Manifest>();
+  Manifest manifest = value.get<Manifest>();
+  for (const KeyedGraph& graph : manifest.graphs) {
+    constexpr size_t kMostDigits = 9;
+    if (graph.rank.empty() || graph.rank.size() > kMostDigits ||
+        graph.rank.find_first_not_of("0123456789") != std::string::npos) {
+      throw std::runtime_error(fmt::format("a graph's rank is '{}', which is no rank", graph.rank));
+    }
+  }
+  return manifest;
 }
 
 void add_key_records(Manifest& manifest, const std::set<std::string>& records) {

@@ -52,7 +52,10 @@ Report verdict_from_journals(const RunFolder& folder, const std::string& why) {
   const RankRecord newest = newest_start(folder);
   if (newest.run.empty()) return {.notes = {why + ", and there are no journals: no rank started with this run folder"}};
   std::vector<RankRecord> records;
-  for (int rank = 0; rank < newest.world; ++rank) records.push_back(read_journal(folder, rank, newest.run));
+  for (int rank = 0; rank < newest.world; ++rank) {
+    RankRecord record = read_journal(folder, rank, newest.run);
+    records.push_back(record.world == newest.world ? std::move(record) : RankRecord{.rank = rank});
+  }
   add_planned_hosts(folder, records);
   Report report = judge(records);
   report.notes.push_back(why + ", so this verdict was worked out from the journals");

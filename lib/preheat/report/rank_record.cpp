@@ -43,7 +43,9 @@ Check check_from_json(const json& value) {
 void RankRecord::apply(const json& event) {
   const std::string kind = event.at("event");
   const double time = event.at("time");
-  if (kind == "start") {
+  constexpr double kLatestTime = 1e11;
+  if (time < 0 || time > kLatestTime) throw std::out_of_range("time");
+  if (kind == "start" && run.empty()) {
     event.at("rank").get_to(rank);
     event.at("world").get_to(world);
     event.at("host").get_to(host);
@@ -75,7 +77,9 @@ void RankRecord::apply(const json& event) {
   } else if (kind == "beat") {
     event.at("beat").get_to(beats);
   } else if (kind == "silent") {
-    silent[event.at("rank")] = event.at("last_beat");
+    const int64_t other = event.at("rank");
+    if (other < 0 || other >= world) throw std::out_of_range("rank");
+    silent[static_cast<int>(other)] = event.at("last_beat");
   } else if (kind == "frozen") {
     event.at("seconds").get_to(frozen_for);
   } else if (kind == "end" && ending == Ending::none) {
