@@ -178,7 +178,7 @@ def test_the_proof_fails_if_a_kernel_goes_missing_before_it(copied):
 
 @pytest.mark.slow
 def test_a_stuck_compiler_is_a_timeout_of_its_own_rank(workspace):
-    words = gemm_words(workspace, shapes=SHAPES[:1], **{"timeouts.gemm": "30s"})
+    words = gemm_words(workspace, shapes=SHAPES[:1], **{"timeouts.gemm": "45s"})
     workspace.run(["mpirun", "-n", 2, *words], env=WatchedNvcc(workspace.root / "nvcc", "sleep 1000").environment)
     workspace.gate().expect(3)
     assert workspace.culprits() == [0]
@@ -211,7 +211,7 @@ TINY_INDEXED = {
 def test_blackwell_is_served_and_its_shared_headers_change_nothing(workspace, tmp_path):
     shapes = SHAPES[:2]
     workspace.run(gemm_words(workspace, "--jobs", "1", shapes=shapes, target="b200")).expect(0)
-    assert figures(workspace, "kernels_sharing_headers") >= [2]
+    assert figures(workspace, "kernels_sharing_headers")[0] >= 2
     nvcc = WatchedNvcc(workspace.root / "nvcc", REFUSES)
     serve(workspace, kernel_cache(workspace), nvcc, gpu="b200", shapes=shapes).expect(0)
     assert_equal_to_solo_compiles(kernel_cache(workspace), tmp_path)
@@ -221,7 +221,6 @@ def test_blackwell_is_served_and_its_shared_headers_change_nothing(workspace, tm
 def test_deepseek_v3_compiles_nothing_for_any_m(workspace):
     write_snapshot(workspace.root / "home/.cache/huggingface/hub", V3)
     workspace.run(workspace.preheat("gemm", f"{V3}:8", "--target", "h100"), timeout=3600).expect(0)
-    print(workspace.report()["gemm"])
     shapes = [["MASKED", 512, 128, 16], ["MASKED", 128, 512, 16]]
     shapes += [[kind, *sizes] for kind in ("MASKED", "CONTIG") for sizes in [(512, 7168, 257), (7168, 256, 257)]]
     dense = [

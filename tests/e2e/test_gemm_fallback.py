@@ -83,13 +83,16 @@ def test_success_is_remembered_until_the_arguments_versions_or_cache_change(sgla
 
 def test_failures_end_promptly_and_the_other_models_go_on(sglang):
     output = gemm(sglang, "crash:1", "broken:1", "good:1").expect(1).output
-    assert 'crash:1 crashed: it printed "Scheduler hit an exception"' in output
+    assert 'fallback for crash:1: it crashed: it printed "Scheduler hit an exception"' in output
     details = [check["detail"] for check in sglang.report()["ranks"][0]["checks"] if check["status"] == "fail"]
-    assert "broken:1 exited with status 7" in details[1]
+    assert "it exited with status 7" in details[1]
     assert (sglang.folder / "terminated").exists()
     assert survivors(sglang) == []
 
-    assert "hang:1 was stopped after 1 s" in gemm(sglang, "hang:1", "broken:1", "good:1", timeout="1s").expect(3).output
+    assert (
+        "hang:1: it was stopped after 1 s"
+        in gemm(sglang, "hang:1", "broken:1", "good:1", timeout="1s").expect(3).output
+    )
     assert [call["model"] for call in calls(sglang)] == ["crash", "broken", "good", "hang", "broken"]
 
 

@@ -26,7 +26,7 @@ std::string own_variable(const char* name) {
 }
 
 fs::path hub_home() {
-  if (const std::string home = own_variable("HF_HOME"); !home.empty()) return home;
+  if (std::string home = own_variable("HF_HOME"); !home.empty()) return home;
   const std::string caches = own_variable("XDG_CACHE_HOME");
   return (caches.empty() ? fs::path(own_variable("HOME")) / ".cache" : fs::path(caches)) / "huggingface";
 }
@@ -34,7 +34,7 @@ fs::path hub_home() {
 /// The folder that huggingface_hub downloads into.
 fs::path hub_cache() {
   for (const char* name : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
-    if (const std::string folder = own_variable(name); !folder.empty()) return folder;
+    if (std::string folder = own_variable(name); !folder.empty()) return folder;
   }
   return hub_home() / "hub";
 }

@@ -109,7 +109,7 @@ class Success {
 GemmFailure not_covered(const GemmModel& model, std::string_view remedy) {
   const bool in_part = model.architecture.family != Architecture::Family::unknown;
   return {"kernels of " + model.text(),
-          fmt::format("{}: {}, and {}", model.text(), what_is_underived(model), remedy),
+          fmt::format("{}, and {}", what_is_underived(model), remedy),
           {},
           in_part ? Fault::partial : Fault::own};
 }
@@ -139,7 +139,7 @@ void run_fallback(const GemmNode& node, const GemmModel& model, const fs::path& 
                                          "the model, or list its shapes in gemm.shapes",
                                          node.python.interpreter.string()));
   }
-  throw GemmFailure(check, fmt::format("the {} {}; see {}", check, end.problem, log.string()), excerpt,
+  throw GemmFailure(check, fmt::format("it {}; see {}", end.problem, log.string()), excerpt,
                     end.timed_out ? Fault::timeout : Fault::own);
 }
 

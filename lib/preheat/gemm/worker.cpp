@@ -55,7 +55,7 @@ nlohmann::json GemmWorker::answer() {
         step_, fmt::format("{}: {}; install sgl-deep-gemm and its PyTorch there, or set gemm.python", python, last));
   }
   const bool explained = status.code == 1 && !last.empty();
-  throw GemmFailure(step_, fmt::format("{}: {:.400}", step_, explained ? last : python + " " + status.describe()),
+  throw GemmFailure(step_, explained ? last.substr(0, 400) : python + " " + status.describe(),
                     read_last_lines(node_.log(step_), 12));
 }
 

@@ -19,7 +19,7 @@ def fill(operands: Operands, m: int, alignment: int) -> None:
     for values in (operands.inputs, operands.weights):
         values.view(torch.uint8).random_(0, 256).bitwise_and_(0xBF)  # either sign, below 2, and never NaN
     for scales in (operands.input_scales, operands.weight_scales):
-        scales.random_(-2, 2).exp2_()  # Blackwell takes only powers of two
+        scales.view(torch.int32).random_(125, 129).mul_(1 << 23)  # 1/4 to 2: Blackwell takes only powers of two
     operands.output.fill_(torch.nan)
     if operands.shape.kind == "CONTIG":
         operands.layout.copy_(torch.tensor([group_of(row, m, alignment, operands.shape) for row in range(m)]))
