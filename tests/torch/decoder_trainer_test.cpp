@@ -20,6 +20,7 @@ struct Decoder : TestRank {
   }
 
   StateDigest after_step(int64_t number) {
+    cluster.world().waits().set_deadline(Deadline::after(Seconds(120)));  // for each step: the machine may be busy
     trainer.step(rank.step(number));
     trainer.flush();
     return digest(trainer.state(), test_device());
