@@ -5,6 +5,7 @@ import re
 import pytest
 
 from support.jobs import checks, skip_compiler_probes, write_tiny_job
+from support.workspace import SOURCE
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +76,18 @@ for step in range(6):
     workspace.launch(1, "run", settings={"job.gradient_tolerance": 1e-4}, command=["python", "job.py"]).expect(0)
     assert (workspace.out / "ranks/0/prove.log").read_text().split() == ["overflow", "overflow", "finite", "finite"]
     assert checks(workspace, "gradients")[0]["status"] == "pass"
+
+
+def test_a_sketch_keeps_the_norm_of_gradients_with_structure(workspace):
+    measure = """
+import torch
+from preheat_agent import gradients
+torch.manual_seed(0)
+rank_one = torch.randn(64, 1) * torch.randn(1, 256)
+for gradient in torch.ones(1), torch.ones(16, 256), rank_one, torch.ones(5 << 20, dtype=torch.bfloat16):
+    parameter = torch.empty_like(gradient)
+    parameter.grad = gradient
+    print(torch.tensor(gradients.measure([(0, parameter)])[0].sketch).norm().item() / gradient.double().norm().item())
+"""
+    result = workspace.run(["python", "-c", measure], env={"PYTHONPATH": str(SOURCE / "lib/preheat/rehearsal/agent")})
+    assert [float(ratio) for ratio in result.expect(0).stdout.split()] == pytest.approx([1] * 4, rel=0.15)

@@ -1,7 +1,7 @@
 """Compares each step's gradients in the proof with those of the eager pass, and finds values that are not finite.
 
-A gradient is kept as a sketch: its values in rows of 256, summed with random signs. Every value enters the sketch, and
-the distance between two sketches is, within about a tenth, that between their gradients.
+A gradient is kept as a sketch: each value gets a random sign, and is added to one of 256 sums. The distance between two
+sketches is, within about a tenth, that between their gradients, whatever structure those have.
 """
 
 import functools
@@ -16,7 +16,7 @@ import torch
 from preheat_agent import events, names, settings
 
 _WIDTH = 256
-_ROWS_AT_ONCE = 4096
+_BLOCK = 1 << 20
 _MOST_STEPS_COMPARED = 64
 # A gradient that is zero in theory, such as that of an attention key's bias, is all rounding. So none is measured
 # against less than this share of what a typical gradient of its size has.
@@ -48,15 +48,18 @@ def local_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
 @functools.cache
 def _signs(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return (2 * torch.randint(2, (_ROWS_AT_ONCE,), generator=generator, device="cpu") - 1).to(device, dtype)
+    return (2 * torch.randint(2, (_BLOCK,), generator=generator, device="cpu") - 1).to(device, dtype)
 
 
 def _sketch(values: torch.Tensor) -> list[float]:
     dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
-    whole = len(values) - len(values) % _WIDTH
-    sums = torch.nn.functional.pad(values[whole:].to(dtype), (0, _WIDTH - len(values) + whole))
-    for rows in values[:whole].view(-1, _WIDTH).split(_ROWS_AT_ONCE) if whole else ():
-        sums.addmv_(rows.to(dtype).T, _signs(values.device, dtype)[: len(rows)])  # in place, which autocast leaves be
+    sums = torch.zeros(_WIDTH, dtype=dtype, device=values.device)
+    for number, block in enumerate(values.split(_BLOCK)):
+        signed = block.to(dtype) * _signs(values.device, dtype)[: len(block)]
+        if missing := -len(block) % _WIDTH:
+            signed = torch.nn.functional.pad(signed, (0, missing))
+        # Blocks share their signs, so each is turned, or equal blocks would add up as if they were one.
+        sums += signed.view(len(signed) // _WIDTH, _WIDTH).sum(0).roll(number)
     sketch: list[float] = sums.tolist()
     only_the_sums_overflowed = not math.isfinite(sum(sketch)) and bool(values.to(dtype).isfinite().all())
     return _ZEROS if only_the_sums_overflowed else sketch
