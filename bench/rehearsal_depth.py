@@ -71,6 +71,6 @@ def run(report: Report) -> None:
             slowest = max(range(stages), key=lambda rank: compile_seconds(out, rank))
             (empty := folder / "alone").mkdir()
             variables |= {"TMPDIR": str(empty), "TORCHINDUCTOR_CACHE_DIR": str(empty)}
-            alone = seconds(["python", job, slowest], env=variables)
+            alone = seconds(["python", job, slowest], env=variables, start_new_session=True)  # as under Preheat
         report.figure(f"pp {stages}: the slowest stage alone, without Preheat", alone, "s")
         report.at_most(f"pp {stages}: the replay pass / that stage", passes[1]["seconds"] / alone, 1.3)

@@ -31,7 +31,7 @@ def measure(*_):
     folder = os.environ.get("PREHEAT_AGENT_FOLDER")
     files = sum(map(os.path.getsize, glob.glob(glob.escape(folder) + "/*.*"))) if folder else 0
     steps.append(time.time())
-    print("meter", steps[-1], peak + files, flush=True)
+    print("meter", steps[-1], time.process_time(), peak + files, flush=True)
 
 def end(*_):
     if len(steps) == 4:
@@ -61,14 +61,17 @@ while True:
 class Cost:
     seconds: float
     step_seconds: float  # from the first step to the last, so without the start
+    cpu_seconds: float  # of both ranks up to the last step, which other load on the machine hardly changes
     bytes: int  # of the largest rank: its peak memory and the agent's files
 
 
 def cost_of(seconds: float, logs: list[str]) -> Cost:
-    ranks = [re.findall(r"^meter (\S+) (\d+)$", log, re.MULTILINE) for log in logs]
+    ranks = [re.findall(r"^meter (\S+) (\S+) (\d+)$", log, re.MULTILINE) for log in logs]
     if [len(steps) for steps in ranks] != [4, 4]:
         raise RuntimeError(f"the job did not take 4 steps: {logs}")
-    return Cost(seconds, float(ranks[0][-1][0]) - float(ranks[0][0][0]), max(int(steps[-1][1]) for steps in ranks))
+    step_seconds = float(ranks[0][-1][0]) - float(ranks[0][0][0])
+    last = [steps[-1] for steps in ranks]
+    return Cost(seconds, step_seconds, sum(float(each[1]) for each in last), max(int(each[2]) for each in last))
 
 
 def plain(job: list[str]) -> Cost:
@@ -77,7 +80,9 @@ def plain(job: list[str]) -> Cost:
     variables = {**os.environ, **meeting, "OMP_NUM_THREADS": "1", "TORCH_COMPILE_DISABLE": "1"}
 
     def rank(number: str) -> str:
-        return run_checked(["python", "-c", METER, *job], env={**variables, "RANK": number, "LOCAL_RANK": number})
+        # In a session of its own, as under Preheat, since Linux shares the cores out by session.
+        own = {**variables, "RANK": number, "LOCAL_RANK": number}
+        return run_checked(["python", "-c", METER, *job], env=own, start_new_session=True)
 
     start = time.perf_counter()
     logs = list(ThreadPoolExecutor(2).map(rank, "01"))
@@ -100,6 +105,8 @@ def run(report: Report) -> None:
         report.at_most(f"{axis} 2: the record pass / that run", whole, 1.15)
         steps = statistics.median(b.step_seconds / a.step_seconds for a, b in pairs)
         report.at_most(f"{axis} 2: the same for steps 2 to 4 alone", steps, 1.15)
+        cpu = statistics.median(b.cpu_seconds / a.cpu_seconds for a, b in pairs)
+        report.at_most(f"{axis} 2: the same in CPU time, from the start", cpu, 1.15)
         added = statistics.median(b.bytes - a.bytes for a, b in pairs)
         report.at_most(f"{axis} 2: tape and memory added to a rank", added / 1e6, 256, "MB")
     with tempfile.TemporaryDirectory() as folder:
