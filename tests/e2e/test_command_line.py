@@ -104,6 +104,9 @@ def test_progress_is_a_live_line_on_a_terminal_and_plain_lines_in_a_log(workspac
         environment = {**workspace.environment, "TERM": "xterm"}
         subprocess.run(launch, stdin=subprocess.DEVNULL, stdout=terminal, env=environment, check=True, timeout=120)
         assert "\r\033[Kpreheat: [" in os.read(screen, 1 << 16).decode()
+        environment["NO_COLOR"] = "1"
+        subprocess.run(launch, stdin=subprocess.DEVNULL, stdout=terminal, env=environment, check=True, timeout=120)
+        assert "] setup\r\n" in os.read(screen, 1 << 16).decode()
     finally:
         os.close(screen)
         os.close(terminal)

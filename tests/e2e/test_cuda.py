@@ -1,10 +1,10 @@
 """The health phase on the CUDA back end, against the stand-in for CUDA and NCCL in tests/cuda."""
 
-import os
 import shlex
-from pathlib import Path
 
 import pytest
+
+from support.builds import BUILD
 
 pytestmark = pytest.mark.cuda_env
 
@@ -14,7 +14,7 @@ SETTINGS = {"parallel.tp": 2, "health.message_size": "16KiB", "health.iterations
 @pytest.fixture
 def launch(workspace):
     """Runs 4 ranks that see 4 GPUs. Rank 2's variables can be changed."""
-    library = Path(os.environ["PREHEAT_BUILD_DIR"]) / "tests/cuda/libstand_in_gpu.so"
+    library = BUILD / "tests/cuda/libstand_in_gpu.so"
     folder = workspace.root / "stand-in"
     folder.mkdir()
 

@@ -3,30 +3,17 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from support.builds import BUILD, build_options, call
 from support.jobs import write_tiny_job
 from support.workspace import SOURCE, Workspace
 
-BUILD = Path(os.environ["PREHEAT_BUILD_DIR"])
 NOBODY = 65534
-
-
-def call(*words, **options):
-    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, check=False, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def build_options():
-    """The compiler and libraries of the build under test."""
-    cache = (BUILD / "CMakeCache.txt").read_text()
-    return ["-GNinja", *(f"-D{line}" for line in re.findall(r"^CMAKE_(?:CXX_COMPILER|PREFIX_PATH):.*", cache, re.M))]
 
 
 @pytest.fixture(scope="module")

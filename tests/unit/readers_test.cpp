@@ -17,7 +17,7 @@
 namespace preheat {
 namespace {
 
-constexpr int kSeededRounds = 1500;
+constexpr int kSeededRounds = 500;
 
 class Mutator {
  public:

@@ -77,7 +77,9 @@ void check_placement(const Cluster& cluster, const Environment& own_variables) {
 }
 
 bool output_is_terminal(const Launch& launch) {
-  if (::isatty(STDOUT_FILENO) == 0 || value_of(current_environment(), "TERM") == "dumb") return false;
+  const Environment variables = current_environment();
+  const bool plain = value_of(variables, "TERM") == "dumb" || !value_of(variables, "NO_COLOR").empty();
+  if (plain || ::isatty(STDOUT_FILENO) == 0) return false;
   if (launch.launcher != Launch::Launcher::mpirun) return true;
   std::error_code error;
   const std::string target = fs::read_symlink(fmt::format("/proc/{}/fd/1", ::getppid()), error);

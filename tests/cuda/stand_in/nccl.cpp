@@ -85,9 +85,10 @@ template <class Value>
 std::string reduced_as(const Parts& parts, ncclRedOp_t op) {
   std::string result = parts.front();
   auto* total = reinterpret_cast<Value*>(result.data());
+  const size_t count = result.size() / sizeof(Value);
   for (size_t rank = 1; rank < parts.size(); ++rank) {
     const auto* values = reinterpret_cast<const Value*>(parts[rank].data());
-    std::transform(total, total + result.size() / sizeof(Value), values, total, [&](Value one, Value other) {
+    std::transform(total, total + count, values, total, [&](Value one, Value other) {
       return op == ncclSum ? one + other : op == ncclMin ? std::min(one, other) : std::max(one, other);
     });
   }

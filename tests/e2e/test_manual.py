@@ -1,0 +1,35 @@
+"""The README's commands work as they are written, and the manual's links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+
+from support.jobs import write_tiny_job
+from support.workspace import SOURCE
+
+PAGES = [SOURCE / "README.md", *sorted((SOURCE / "docs").glob("*.md"))]
+
+
+@pytest.mark.slow
+def test_the_readmes_first_commands(workspace):
+    write_tiny_job(workspace, each_step="print('step', step)")
+    (workspace.folder / "tiny.py").rename(workspace.folder / "train.py")
+    script = re.search(r"```bash\n(.*?)```", PAGES[0].read_text(), re.S)[1]
+    script = script.replace("preheat run", f"preheat run --set cache.local={shlex.quote(str(workspace.cache))}")
+    output = workspace.run(["bash", "-e", "-c", script]).expect(0).output
+    assert "preheat: PASS" in output
+    assert "step 5" in output
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_has_a_target(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
