@@ -21,7 +21,7 @@ class Page : public testing::Test {
     }
   }
 
-  /// The rank's clock reads `clock` when the phase begins. It compiles one graph in the replay, and loads it later.
+  /// The rank's clock reads `clock` when the phase begins. It compiles one graph in the replay, and loads it twice.
   void rehearse(int rank, int clock, int seconds, const std::string& graph = "graph 0/0") const {
     folder_.write(
         fmt::format("ranks/{}/journal.jsonl", rank),
@@ -29,11 +29,13 @@ class Page : public testing::Test {
                                  {{"event":"phase","phase":"compile","time":{}}}
                               )",
                     rank, clock));
-    folder_.write(fmt::format("ranks/{}/timeline.jsonl", rank),
-                  fmt::format(R"({{"event":"compiled","pass":"replay","time":{},"seconds":{},"graph":"{}"}}
-                                 {{"event":"hit","pass":"prove","time":{},"seconds":1,"compile_seconds":{},"graph":"g"}}
-                                 {{"event":"hit","pa)",
-                              clock + 5 + seconds, seconds, graph, clock + 85, seconds));
+    const std::string compile =
+        fmt::format(R"({{"event":"compiled","pass":"replay","time":{},"seconds":{},"graph":"{}"}})",
+                    clock + 5 + seconds, seconds, graph);
+    const std::string hit =
+        fmt::format(R"({{"event":"hit","pass":"prove","time":{},"compile_seconds":{},"graph":"g","key":"k"}})",
+                    clock + 85, seconds);
+    folder_.write(fmt::format("ranks/{}/timeline.jsonl", rank), fmt::format("{0}\n{1}\n{1}\n{1:.20}", compile, hit));
   }
 
   std::string page() const { return render_html(report_, read_stage_timelines({folder_.path()}, report_)); }

@@ -15,7 +15,8 @@ h1 { font-size: 22px; margin: 0 0 16px; font-weight: 500 }
 h1 b { padding: 3px 12px; margin-right: 10px; border-radius: 6px }
 h2 { font-size: 16px; margin: 28px 0 8px }
 p { margin: 6px 0; overflow-wrap: anywhere }
-pre { font-size: 13px; background: var(--panel); padding: 12px; margin: 8px 0; border-radius: 6px; overflow-x: auto }
+pre { font-size: 13px; background: var(--panel); padding: 12px; margin: 8px 0; border-radius: 6px;
+      white-space: pre-wrap; overflow-wrap: anywhere }
 small, .key { color: var(--dim); font-size: 13px }
 .culprit { border-left: 4px solid #cf222e; padding: 2px 12px; margin: 12px 0 }
 .figures { display: flex; flex-wrap: wrap; gap: 12px }

@@ -18,6 +18,7 @@ std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, co
 
   StageTimeline timeline{.rank = rank};
   std::vector<Stretch> graphs;
+  std::map<std::string, double> loaded;  // by key, since equal layers load one graph many times
   std::ifstream file(folder.timeline(rank));
   for (std::string line; std::getline(file, line);) {
     try {
@@ -27,7 +28,7 @@ std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, co
       const double time = event.at("time").get<double>() - compile->started;
       if (timeline.stretches.empty() || timeline.stretches.back().name != pass) {
         timeline.stretches.push_back({.name = pass, .start = time});
-        timeline.spared = 0;
+        loaded.clear();
       }
       timeline.stretches.back().seconds = time - timeline.stretches.back().start;
 
@@ -39,12 +40,13 @@ std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, co
       if (kind == "compile_failed") add(Stretch::Kind::failed_compile);
       if (kind == "hit") add(Stretch::Kind::load);
       if (kind == "compiled") timeline.compiling += seconds;
-      if (kind == "hit") timeline.spared += event.value("compile_seconds", 0.0);
+      if (kind == "hit") loaded[event.at("key")] = event.value("compile_seconds", 0.0);
     } catch (const nlohmann::json::exception&) {
       continue;  // a kill can leave half a line
     }
   }
   if (timeline.stretches.empty()) return std::nullopt;
+  for (const auto& [key, seconds] : loaded) timeline.spared += seconds;
   timeline.stretches.insert(timeline.stretches.end(), graphs.begin(), graphs.end());
   return timeline;
 }
