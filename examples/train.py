@@ -72,7 +72,7 @@ def main() -> None:
     for step in range(1, options.steps + 1):
         tokens = make_batch(microbatches * options.micro_batch, options.seq_len, data).to(device)
         losses: list[torch.Tensor] = []
-        inputs = [tokens[:, :-1]] if stage.is_first else []
+        inputs = [tokens[:, :-1].contiguous()] if stage.is_first else []
         schedule.step(*inputs, **({"target": tokens[:, 1:], "losses": losses} if stage.is_last else {}))
         if replicas > 1:
             average_gradients(model, mesh["dp"])
