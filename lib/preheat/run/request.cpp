@@ -23,11 +23,13 @@ Config resolve_config(const RunRequest& request, int world) {
     if (!config.gemm) throw UsageError("gemm needs a model: preheat gemm deepseek-ai/DeepSeek-V3:8 --target h100");
     if (config.gemm->cache_dir.empty()) config.gemm->cache_dir = sglang_cache_folder();
     // The ranks only lend their CPUs, so the job's layout and device do not bind them.
-    config = {.device = DeviceChoice::cpu,
-              .cache = config.cache,
-              .gemm = config.gemm,
-              .timeouts = config.timeouts,
-              .origins = config.origins};
+    Config kept;
+    kept.device = DeviceChoice::cpu;
+    kept.cache = config.cache;
+    kept.gemm = config.gemm;
+    kept.timeouts = config.timeouts;
+    kept.origins = config.origins;
+    config = std::move(kept);
   }
   try {
     if (config.gemm) plan_gemm(*config.gemm);
