@@ -13,7 +13,7 @@ std::string literal(const std::string& text) {
 }  // namespace
 
 void GemmOptions::add_to(CLI::App& command) {
-  command.add_option("MODEL:TP", models_, "A hub id or a path, and its tensor-parallel size")->type_name("");
+  command.add_option("MODELS", models_, "A hub id or a path, and its tensor-parallel size")->type_name("");
   command
       .add_option("--target", target_, "h100, h200, h20, b200, or as in sm_90:114 (default: the GPU that is present)")
       ->type_name("GPU");

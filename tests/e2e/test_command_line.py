@@ -67,6 +67,7 @@ def test_a_world_that_does_not_fit_is_refused_once_with_the_sizes_that_would(wor
         (["--phases", "helth"], "did you mean health?"),
         (["--set", "paralel.pp=2"], "did you mean parallel?"),
         (["--set", "device=cuda"], "cuda"),
+        (["--set", "gemm={cache_dir: dg, shapes: [{kind: normal, n: 128, k: 128}]}", "--", "true"], "cannot go with"),
         (["--", "no-such-program"], "no-such-program is not on the PATH"),
         (["--", "train.py"], "use: -- python train.py"),
         (["--", "torchrun", "--standalone", "--nnodes=1", "--nproc_per_node", "8", "a.py", "-x"], "-- python a.py -x"),

@@ -91,3 +91,18 @@ for gradient in torch.ones(1), torch.ones(16, 256), rank_one, torch.ones(5 << 20
 """
     result = workspace.run(["python", "-c", measure], env={"PYTHONPATH": str(SOURCE / "lib/preheat/rehearsal/agent")})
     assert [float(ratio) for ratio in result.expect(0).stdout.split()] == pytest.approx([1] * 4, rel=0.15)
+
+
+def test_a_tolerance_with_nothing_to_compare_fails(workspace):
+    command = write_tiny_job(workspace, each_step="product(torch.ones(4, width)); optimizer.step(); continue")
+    result = workspace.launch(1, "run", settings={"job.gradient_tolerance": 0.1}, command=command).expect(1)
+    assert "no rank had a gradient to compare" in result.stdout
+
+
+def test_one_step_includes_that_of_the_last_optimizer(workspace):
+    before = "other = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=0.1)"
+    each_step = "if step: print('before the other', flush=True); other.step()"
+    workspace.launch(1, "run", settings={"job.steps": 1}, command=write_tiny_job(workspace, before, each_step)).expect(
+        0
+    )
+    assert "before the other" in (workspace.out / "ranks/0/prove.log").read_text()

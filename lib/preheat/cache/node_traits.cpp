@@ -120,6 +120,7 @@ GpuTraits gpu_traits() {
   unsigned count = 0;
   call(nvml, "nvmlDeviceGetCount_v2", &count);
   std::set<std::string> architectures;
+  std::set<std::string> models;
   for (unsigned index = 0; index < count; ++index) {
     void* device = nullptr;
     int major = 0;
@@ -127,10 +128,13 @@ GpuTraits gpu_traits() {
     if (call(nvml, "nvmlDeviceGetHandleByIndex_v2", index, &device) &&
         call(nvml, "nvmlDeviceGetCudaComputeCapability", device, &major, &minor)) {
       architectures.insert(fmt::format("sm_{}{}", major, minor));
+      std::array<char, 96> model{};
+      if (call(nvml, "nvmlDeviceGetName", device, model.data(), unsigned{model.size()})) models.insert(model.data());
     }
   }
   call(nvml, "nvmlShutdown");
   if (!architectures.empty()) traits.architectures = fmt::to_string(fmt::join(architectures, " "));
+  if (!models.empty()) traits.models = fmt::to_string(fmt::join(models, ", "));
   return traits;
 }
 

@@ -17,6 +17,7 @@ std::string instruction_set(const std::string& cpuinfo);
 
 struct GpuTraits {
   std::string architectures = "none";  ///< "sm_90", of all the node's GPUs.
+  std::string models = "none";         ///< "NVIDIA H100 PCIe", of the same.
   std::string driver = "none";
 };
 

@@ -69,9 +69,10 @@ class Success {
             {"sgl_kernel", version({"sglang_kernel", "sgl_kernel"})},
             {"torch", version({"torch"})},
             {"nvcc", fs::exists(node.nvcc, absent) ? digest_of(read_file(node.nvcc)).hex() : "none"},
-            {"gpu", gpu_traits().architectures}};
+            {"gpu", gpu_traits().models}};  // not only the architecture: the SM count is in every kernel's key
     for (const auto& [name, value] : node.site.variables) {
-      const bool changes_kernels = name.starts_with("DG_") || name.ends_with("_DG_USE_NVRTC");
+      const bool changes_kernels =
+          name.starts_with("DG_") || name.starts_with("DJ_") || name.ends_with("_DG_USE_NVRTC");
       if (changes_kernels && name != "DG_JIT_CACHE_DIR") key_["variables"][name] = value;
     }
     file_ = cache_ / kMemoryFolder / (digest_of(text_of(key_)).hex() + ".json");
@@ -117,6 +118,15 @@ GemmFailure not_covered(const GemmModel& model, std::string_view remedy) {
 void run_fallback(const GemmNode& node, const GemmModel& model, const fs::path& log) {
   const FallbackConfig& config = node.config.fallback;
   const std::string check = "fallback for " + model.text();
+  const auto& target = node.config.target;
+  if (const std::string here = gpu_traits().architectures;
+      target && here != "none" && here != fmt::format("sm_{}", target->capability)) {
+    throw GemmFailure(
+        check,
+        fmt::format("it builds for this node's GPUs ({}), but the target is sm_{}; run it on the target's", here,
+                    target->capability),
+        {}, Fault::usage);
+  }
   ChildSpec spec{.command = config.command, .site = node.site, .cpus = node.cpus};
   if (spec.command.empty()) spec.command = {node.python.interpreter, "-m", "sglang.compile_deep_gemm"};
   for (std::string& word : server_flags(node, model)) spec.command.push_back(std::move(word));

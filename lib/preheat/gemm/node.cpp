@@ -1,6 +1,7 @@
 #include "preheat/gemm/node.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include "preheat/cache/local_cache.hpp"
 #include "preheat/cache/trust.hpp"
@@ -30,13 +31,13 @@ void require_plain(const fs::path& folder, std::string_view setting) {
 
 }  // namespace
 
-GemmNode::GemmNode(const PhaseContext& phase, RunFolder run, std::vector<int> node_cpus)
+GemmNode::GemmNode(const PhaseContext& phase, const RunFolder& run, std::vector<int> node_cpus)
     : context(phase),
       config(*phase.config.gemm),
       journal(phase.journal),
       cpus(std::move(node_cpus)),
       site{phase.site.folder, node_variables(phase.cluster, phase.site)},
-      run_(std::move(run)) {}
+      logs_(run.of_rank(phase.cluster.rank())) {}
 
 void GemmNode::prepare() {
   const LocalCache cache(context.config.cache);
@@ -50,8 +51,10 @@ void GemmNode::prepare() {
   make_folders(cache_dir, 0755);
   if (!context.config.cache.allow_other_writers) require_trusted(cache_dir);
   scratch = drafts_.of(tool);
-  fs::create_directories(log("record").parent_path());
-  for (const fs::path& file : fs::directory_iterator(log("record").parent_path())) {
+  std::error_code unwritable;
+  fs::create_directories(logs_, unwritable);
+  if (::access(logs_.c_str(), W_OK) != 0) logs_ = scratch;
+  for (const fs::path& file : fs::directory_iterator(logs_)) {
     if (file.filename().string().starts_with("gemm-")) fs::remove(file);  // an earlier run's
   }
 

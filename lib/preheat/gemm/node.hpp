@@ -15,7 +15,7 @@ namespace preheat {
 class GemmNode {
  public:
   /// Touches no disk. `cpus` are those of all the node's ranks.
-  GemmNode(const PhaseContext& phase, RunFolder run, std::vector<int> node_cpus);
+  GemmNode(const PhaseContext& phase, const RunFolder& run, std::vector<int> node_cpus);
 
   /// Finds Python and nvcc, and makes the folders. Throws GemmFailure.
   void prepare();
@@ -23,8 +23,8 @@ class GemmNode {
   /// Runs `work`, and returns whether it went well. If it did not, the journal says why.
   bool attempt(const std::function<void()>& work) const;
 
-  /// The file in the run folder for the output of one step.
-  fs::path log(const std::string& step) const { return run_.log(context.cluster.rank(), "gemm-" + step); }
+  /// The file for the output of one step.
+  fs::path log(const std::string& step) const { return logs_ / ("gemm-" + step + ".log"); }
 
   const PhaseContext& context;
   const GemmConfig& config;
@@ -37,7 +37,7 @@ class GemmNode {
   fs::path nvcc;  ///< The one that DeepGEMM would run. It may not exist.
 
  private:
-  RunFolder run_;
+  fs::path logs_;  ///< The rank's part of the run folder or, if that cannot be written, `scratch`.
   Drafts drafts_;
 };
 

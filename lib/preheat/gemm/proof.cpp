@@ -69,7 +69,8 @@ void launch_kernels(const GemmNode& node, const PresentGpu& gpu, const std::vect
   }
   if (const auto wrong = answer.at("wrong").get<std::vector<std::string>>(); !wrong.empty()) {
     throw GemmFailure("launch",
-                      fmt::format("{} of {} launches gave a wrong product: {}", wrong.size(), launched, wrong[0]));
+                      fmt::format("{} of {} launches gave a wrong product: {}; do not serve from {} before emptying it",
+                                  wrong.size(), launched, wrong[0], node.cache_dir.string()));
   }
   if (launched > 0) node.journal.pass("launch", fmt::format("{} gave the right product", counted(launched, "kernel")));
 }

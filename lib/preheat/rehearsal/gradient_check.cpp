@@ -25,6 +25,11 @@ void check_gradients_agree(const Communicator& world, const Account& account, st
                            Journal& journal) {
   constexpr double kRounding = 0.05;  // generous enough for bfloat16
   check_gradients_are_finite(world, account, "compiled", journal);
+  if (tolerance && !world.any(account.largest_difference || account.non_finite)) {
+    return journal.fail(
+        "gradients",
+        "job.gradient_tolerance is set, but no rank had a gradient to compare; raise job.steps, or unset it");
+  }
   if (account.non_finite) return;
   if (!account.largest_difference) return journal.skip("gradients", "this rank has none to compare");
   const auto& [step, parameter, difference] = *account.largest_difference;

@@ -58,7 +58,7 @@ void Phases::finish_setup() {
   remove_old_logs(folder_, cluster.rank());
   shared_ = shared_variables(cluster, context_.site, cache_);
   if (cluster.rank() == 0) {
-    Environment exported = shared_;
+    Environment exported = request_.mode == RunRequest::Mode::gemm ? Environment() : shared_;
     if (const auto& gemm = context_.config.gemm; gemm && !gemm->cache_dir.empty()) {
       for (const std::string& variable : cache_.tool_of("deep_gemm")->variables) exported[variable] = gemm->cache_dir;
     }

@@ -32,6 +32,11 @@ Config resolve_config(const RunRequest& request, int world) {
     config = std::move(kept);
   }
   try {
+    if (config.gemm && !config.gemm->cache_dir.empty() && !config.job.command.empty()) {
+      throw UsageError(
+          "gemm.cache_dir cannot go with a job's command, whose rehearsal fills deep_gemm in cache.local; leave it out",
+          "gemm.cache_dir");
+    }
     if (config.gemm) plan_gemm(*config.gemm);
     refuse_launchers(config.job.command);
     const RankGrid grid(config.parallel, world > 0 ? world : smallest_world(config.parallel));

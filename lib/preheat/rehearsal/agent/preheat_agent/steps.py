@@ -28,6 +28,7 @@ class _Mark:
 
 _steppers: "weakref.WeakKeyDictionary[Any, Stepper]" = weakref.WeakKeyDictionary()
 _traceable: "weakref.WeakSet[Any]" = weakref.WeakSet()  # the optimizers whose step can be part of a larger graph
+_made: "weakref.WeakSet[Any]" = weakref.WeakSet()
 has_optimizer = False
 
 
@@ -43,7 +44,7 @@ def count(owner: object, measured: list[gradients.Gradient]) -> None:
     if stepper.steps > furthest:
         events.emit("step", step=stepper.steps)
     # With several optimizers, the step is over when the last has stepped. One that steps rarely is not waited for.
-    slowest = min(each.steps for each in _steppers.values())
+    slowest = min(each.steps for each in _steppers.values()) if all(each in _steppers for each in _made) else 0
     if settings.STEPS and (stepper.steps > settings.STEPS or slowest >= settings.STEPS):
         ending.pause()
 
@@ -82,6 +83,7 @@ def install(hook: Any) -> None:
     def add_group_and_note(optimizer: Any, *args: Any, **options: Any) -> None:
         global has_optimizer
         has_optimizer = True
+        _made.add(optimizer)
         events.emit_once("optimizer")
         if not _ends_graphs(type(optimizer).step):
             optimizer._preheat_mark = _Mark()
