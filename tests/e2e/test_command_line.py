@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from support.models import hub_of_shipped_configs
 from support.workspace import SOURCE
 
 SETUP = ("--phases", "setup")
@@ -23,7 +24,8 @@ def test_plan_shows_the_groups_without_a_launcher(workspace):
 
 @pytest.mark.parametrize("config", sorted((SOURCE / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_every_shipped_config_loads(workspace, config):
-    assert "phases: setup" in workspace.run(["preheat", "plan", config]).expect(0).stdout
+    hub = hub_of_shipped_configs(workspace.root / "hub")
+    assert "phases: setup" in workspace.run(["preheat", "plan", config], env=hub).expect(0).stdout
 
 
 def test_the_report_has_the_contracts_members(workspace):

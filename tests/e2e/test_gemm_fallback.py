@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.models import CONFIGS, write_snapshot
+from support.models import CONFIGS, hub_of_shipped_configs
 from support.workspace import SOURCE
 
 # It does what its model's name says.
@@ -119,13 +119,9 @@ def test_sglangs_variables_and_the_users_text_reach_the_command(sglang):
     ("version", "attention"), [("0.5.9", ["--dp", "2", "--enable-dp-attention"]), ("1.0.1", ["--attn-dp-size", "2"])]
 )
 def test_the_shipped_config_gives_each_model_its_flags(sglang, version, attention):
-    hub = sglang.root / "hub"
-    for model in ("deepseek-ai/DeepSeek-V3.2", "zai-org/GLM-5-FP8", "XiaomiMiMo/MiMo-V2-Flash"):
-        write_snapshot(hub, model)
-    write_snapshot(hub, "XiaomiMiMo/MiMo-V2.5", {"model_type": "mimo_v2"})
     sglang.write(f"packages/sglang-{version}.dist-info/METADATA", f"Name: sglang\nVersion: {version}\n")
     config = SOURCE / "configs/sglang-fallback.yaml"
-    gemm(sglang, "--config", config, "--fallback", "only", env={"HF_HUB_CACHE": str(hub)}).expect(0)
+    gemm(sglang, "--config", config, "--fallback", "only", env=hub_of_shipped_configs(sglang.root / "hub")).expect(0)
     assert [call["model"] for call in calls(sglang)] == ["DeepSeek-V3.2", "GLM-5-FP8", "MiMo-V2-Flash", "MiMo-V2.5"]
     backends = ["--attention-backend", "fa3", "--mm-attention-backend", "fa3", "--mm-enable-dp-encoder"]
     expected = ["--model", "XiaomiMiMo/MiMo-V2.5", "--tp", "8", *attention, *LOADER, *backends, "--timeout", "600"]

@@ -18,3 +18,11 @@ def write_snapshot(hub_cache, model, config=None, commit="a" * 40, ref="main"):
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs" / ref).write_text(commit)
     return snapshot
+
+
+def hub_of_shipped_configs(hub):
+    """Fills a Hugging Face cache with the models that configs/ names, and returns the variables that select it."""
+    for model in ("deepseek-ai/DeepSeek-V3.2", "zai-org/GLM-5-FP8", "XiaomiMiMo/MiMo-V2-Flash"):
+        write_snapshot(hub, model)
+    write_snapshot(hub, "XiaomiMiMo/MiMo-V2.5", {"model_type": "mimo_v2"})
+    return {"HF_HUB_CACHE": str(hub), "HF_HUB_OFFLINE": "1"}
