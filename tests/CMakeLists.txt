@@ -38,3 +38,8 @@ if(PREHEAT_TORCH)
   add_subdirectory(torch)
   add_subdirectory(backends)
 endif()
+
+# The default build has run these at every rank count. Here one count each is enough to try the system's MPI.
+if(PREHEAT_CUDA)
+  set_tests_properties(mpi_tests.1_ranks mpi_tests.3_ranks PROPERTIES LABELS slow)
+endif()

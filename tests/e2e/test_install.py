@@ -76,7 +76,7 @@ def test_the_archive_warms_a_job_for_another_user(open_workspace):
     root = open_workspace.root
     call("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", root / "packed")
     (archive,) = (root / "packed").glob("preheat-*.tar.gz")
-    shutil.unpack_archive(archive, root / "elsewhere")
+    shutil.unpack_archive(archive, root / "elsewhere", filter="data")
     shutil.rmtree(root / "packed")
     warm_a_job_as_nobody(*(root / "elsewhere").iterdir(), open_workspace)
 

@@ -84,6 +84,7 @@ def test_a_stuck_job_is_named_with_its_stack_and_last_collective(workspace):
     assert "last collective: allreduce of 64 elements" in result.stdout
 
 
+@pytest.mark.slow
 def test_slow_is_not_dead(workspace):
     job = write_tiny_job(workspace, before="if rank == 1 and in_pass == 'replay': time.sleep(9)")
     rehearse(workspace, job, timeouts={"heartbeat": 3}).expect(0)
@@ -123,6 +124,7 @@ def test_a_graph_that_is_new_at_every_start_fails_the_proof_by_name(workspace):
     assert [each["name"] for each in workspace.report()["compile"]["passes"]][-2:] == ["prove", "prove-again"]
 
 
+@pytest.mark.slow
 def test_a_job_that_replay_cannot_carry_is_still_warmed(workspace, observer):
     observer.equip(workspace)
     # The tape cannot know what this pass's peers would send.

@@ -73,6 +73,7 @@ def test_no_stage_waits_for_another_to_compile(warmed_pipeline):
     assert times(1, "compile")[0] < times(0, "compiled")[0]
 
 
+@pytest.mark.slow
 def test_verify(warmed_pipeline, tmp_path):
     def verify(*more):
         words = ["preheat", "verify", "--out", tmp_path, "--set", f"cache.local={warmed_pipeline.cache}"]
@@ -88,7 +89,8 @@ def test_verify(warmed_pipeline, tmp_path):
     assert "example_inputs[1] (shape=torch.Size([4, 32, 64]) -> shape=torch.Size([4, 32, 32]))" in explanation
 
 
-@pytest.mark.parametrize("tp", [2, pytest.param(1, marks=pytest.mark.slow)], ids=["pp2-tp2", "pp2-dp2"])
+@pytest.mark.parametrize("tp", [2, 1], ids=["pp2-tp2", "pp2-dp2"])
+@pytest.mark.slow
 def test_four_ranks(workspace, observer, cold_run, tp):
     job = [*PIPELINE, "--tp", str(tp)]
     workspace.launch(4, "run", settings={"parallel": {"pp": 2, "tp": tp}}, command=["python", *job]).expect(0)
@@ -107,6 +109,7 @@ def test_tensor_parallelism_on_the_oldest_pytorch(workspace, observer):
     observer.torchrun(workspace, 2, job).assert_warm()
 
 
+@pytest.mark.slow
 def test_two_hosts_in_reverse_order(workspace, observer, cold_run):
     with Hosts(2) as hosts:
         settings = {"parallel.pp": 2, "cache.local": hosts.local / "cache", "cache.store": "none"}

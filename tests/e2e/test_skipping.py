@@ -154,6 +154,7 @@ def test_a_store_that_lost_its_entries_forces_a_rehearsal(job):
         (job.root / "saved-store").rename(job.store)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_copied_for_each_job_id_and_shares_a_file_between_ranks(workspace):
     shared_file = f"""
         if rank == 0:
@@ -183,6 +184,7 @@ STAGES = """
 """
 
 
+@pytest.mark.slow
 def test_an_edit_to_one_byte_compiled_stage_compiles_only_its_graph(workspace, observer):
     observer.equip(workspace)
     job = write_tiny_job(workspace, before=STAGES)

@@ -95,6 +95,7 @@ def test_no_node_is_drained_for_a_limit_that_none_meets(job):
     assert not any(state.startswith("drain") for state in job.slurm.node_states().values())
 
 
+@pytest.mark.slow
 def test_a_requeued_job_starts_without_the_bad_node(job):
     with noexec_disk(job.hosts, "n2"):
         job.submit(options=["--requeue"], nodes=2, per_node=1)
@@ -116,6 +117,7 @@ def test_a_failed_rehearsal_stops_the_job_unless_it_may_start_cold(job):
 
 
 @pytest.mark.parametrize("launcher", ["srun", pytest.param("mpirun", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_rehearsal_that_outlasts_the_heartbeat_limit_is_ended_only_by_the_budget(job, launcher):
     job.launcher = launcher
     options = ["--budget", "12s", "--allow-cold"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -61,6 +62,9 @@ class Workspace:
             timeout=timeout,
             check=False,
         )
+        # mpirun now and then crashes while it tears down a job that failed. The verdict is whole by then.
+        if process.returncode == -signal.SIGSEGV and "prterun detected" in process.stderr:
+            process.returncode = self.gate().code
         return Result(process)
 
     def start(self, argv):

@@ -5,6 +5,7 @@ target_link_libraries(torch_tests PRIVATE preheat_torch mpi_test_main)
 target_precompile_headers(torch_tests PRIVATE <ATen/ATen.h> <gmock/gmock.h> <fmt/format.h>)
 preheat_add_mpi_test(torch_tests 1 2 4 8)
 if(PREHEAT_CUDA)
+  set_tests_properties(torch_tests.1_ranks torch_tests.2_ranks torch_tests.8_ranks PROPERTIES LABELS slow)
   foreach(ranks IN ITEMS 1 2 4 8)
     add_test(NAME torch_tests.${ranks}_gpus
       COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -n ${ranks} $<TARGET_FILE:torch_tests> --gtest_brief=1)

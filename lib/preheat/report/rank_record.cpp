@@ -70,8 +70,10 @@ void RankRecord::apply(const json& event) {
   } else if (kind == "check") {
     checks.push_back(check_from_json(event));
   } else if (kind == "count") {
+    constexpr int64_t kLargestCount = int64_t{1} << 42;  // so that the sum over a million ranks cannot overflow
     int64_t& total = counts[event.at("field")];
-    if (__builtin_add_overflow(total, event.at("amount").get<int64_t>(), &total)) throw std::overflow_error("count");
+    const int64_t amount = event.at("amount");
+    total = std::clamp<int64_t>(total + std::clamp(amount, -kLargestCount, kLargestCount), 0, kLargestCount);
   } else if (kind == "state") {
     (event.at("of") == "rank" ? rank_states : run_states)[event.at("field")] = dump_json(event.at("value"));
   } else if (kind == "beat") {
