@@ -21,12 +21,6 @@ std::string duration_text(double seconds) {
   return seconds < 600 ? fmt::format("{:.0f} s", seconds) : fmt::format("{:.0f} min", seconds / 60);
 }
 
-double total_seconds(const Report& report) {
-  double seconds = 0;
-  for (const PhaseReport& phase : report.phases) seconds += phase.seconds;
-  return seconds;
-}
-
 std::string colour_key(std::initializer_list<std::pair<std::string_view, std::string_view>> meanings) {
   std::string html = "<p class=key>";
   for (const auto& [style, meaning] : meanings) html += fmt::format("<i class={}></i>{}", style, meaning);

@@ -56,6 +56,9 @@ struct Report {
   std::map<std::string, std::string> fields;  ///< Further members, such as "compile.rehearsed", as JSON text.
 };
 
+/// The time of all the run's phases.
+double total_seconds(const Report& report);
+
 /// report.json's text.
 std::string render_json(const Report& report);
 /// Throws if the text is not a whole report of a schema that this version knows.

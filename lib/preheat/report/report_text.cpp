@@ -151,13 +151,17 @@ std::string last_line(const Report& report) {
   }
   std::set<std::string_view> hosts;
   for (const RankReport& rank : report.ranks) hosts.insert(rank.host);
-  double seconds = 0;
-  for (const PhaseReport& phase : report.phases) seconds += phase.seconds;
   return fmt::format("preheat: PASS: {} on {} in {:.1f} s\n", counted(std::ssize(report.ranks), "rank"),
-                     counted(std::ssize(hosts), "node"), seconds);
+                     counted(std::ssize(hosts), "node"), total_seconds(report));
 }
 
 }  // namespace
+
+double total_seconds(const Report& report) {
+  double seconds = 0;
+  for (const PhaseReport& phase : report.phases) seconds += phase.seconds;
+  return seconds;
+}
 
 std::string render_text(const Report& report) {
   std::string text;
