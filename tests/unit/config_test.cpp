@@ -39,8 +39,31 @@ TEST(Config, ReadsAsPeopleWrite) {
           R"({"parallel": {"pp": 2.0, "tp": 1.024e3, "dp": "AUTO"}, "job": {"sandbox": false}, "timeouts": {"compile": "1h30m"}})",
           "---\nparallel: {<<: {pp: 4, tp: 1024}, pp: 2, order: [TP, cp, dp, pp]}\njob: {sandbox: off, steps: }\n"
           "timeouts: {compile: 1.5 H}\n",
+          "parallel:\r  pp: &two 2\r  tp: 1024\rjob:\r  sandbox: false  #\xC2\xA0off\rtimeouts: {compile: 5400}\r",
       }) {
     EXPECT_EQ(meaning(variant), meaning(clean)) << variant;
+  }
+}
+
+TEST(Config, JsonMayHaveCommentsAndTrailingCommas) {
+  const auto from = [](std::string_view json) { return read_config(Setting::parse(json, "job.json", "/jobs")); };
+  const Config config = from(R"(// the "job"
+{
+	"parallel": {"pp": 2, /* "tp": 4,
+	*/},
+	"job": {"command": ["a // b", "/* c */", "\\", "NaN,]",],},  // the end
+})");
+  EXPECT_EQ(config.parallel.pp, 2);
+  EXPECT_EQ(config.parallel.tp, 1);
+  EXPECT_THAT(config.job.command, ElementsAre("a // b", "/* c */", "\\", "NaN,]"));
+  EXPECT_THAT([&] { from("/* one\ntwo */ {\n\"devise\": 1}"); }, Refuses("job.json:3: devise is not a known key"));
+  EXPECT_THAT([&] { from("{\n\t\"job\": [}"); }, Refuses("job.json:2: not valid JSON"));
+  EXPECT_THAT([&] { from("```json\n{}\n```"); }, Refuses("job.json:1: this line is a Markdown fence"));
+}
+
+TEST(Config, AStoreThatIsSwitchedOffIsNoFolder) {
+  for (const std::string word : {"none", "False", "off", "no"}) {
+    EXPECT_FALSE(config_from("cache: {store: " + word + "}").cache.store) << word;
   }
 }
 
@@ -49,6 +72,9 @@ TEST(Config, PathsAreRelativeToTheConfigAndExpanded) {
   EXPECT_THAT(config_from("job: {overlay: [logs/, ../data, '${PREHEAT_TEST_SCRATCH}/x', a$$b]}").job.overlay,
               ElementsAre("/jobs/logs", "/data", "/scratch/zoë/x", "/jobs/a$b"));
   expect_refusal("job: {overlay: $PREHEAT_TEST_UNSET/x}", "uses $PREHEAT_TEST_UNSET, which is not set");
+  EXPECT_THAT(config_from("job: {overlay: [~root/x, ./~x, a\xC2\xA0z]}").job.overlay,
+              ElementsAre("/root/x", "/jobs/~x", "/jobs/a\xC2\xA0z"));
+  expect_refusal("job: {overlay: ~no-such-user/x}", "starts with ~no-such-user, but there is no such user");
 }
 
 TEST(Config, ACommandsWordsStayAsWritten) {
@@ -72,11 +98,20 @@ TEST(Config, AMistakeGetsItsLineAndCause) {
   expect_refusal("job: {command: python train.py}", "must be a list");
   expect_refusal("job: {steps: 1\n", "not valid YAML");
   expect_refusal("device: cpu\n---\ndevice: cuda", "job.yaml:3: a second YAML document");
+  expect_refusal("{device: cpu}\n,", "job.yaml:2: not valid YAML: a stray comma");
+  expect_refusal(",", "job.yaml:1: not valid YAML: a stray comma");
+  expect_refusal("```yaml\ndevice: cpu\n```", "job.yaml:1: this line is a Markdown fence");
+  expect_refusal(
+      "parallel:\n  pp:\xC2\xA0"
+      "2",
+      "job.yaml:2: this line has a no-break space");
+  expect_refusal("parallel:\n\xC2\xA0 pp: 2", "job.yaml:2: this line has a no-break space");
 }
 
 TEST(Config, LimitsSizeNestingAndAliases) {
   expect_refusal(std::string(300 << 10, '#'), "at most 256 KiB");
   expect_refusal("job: " + std::string(100, '[') + std::string(100, ']'), "nested more than 32 levels");
+  expect_refusal("job: " + std::string(3000, '['), "nested more than 32 levels");
   expect_refusal("job: &self [*self]", "nested more than 32 levels");
   std::string bomb = "a0: &a0 [x, x]\n";
   for (int i = 1; i < 30; ++i) bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}]\n", i, i - 1);

@@ -41,10 +41,22 @@ TEST(ModelConfig, ReadsAFileOrAFolderAndInlineKeysOverrideIt) {
             (ModelConfig{96, 6, 2, 16, 384, 1, 99, Precision::bf16}));
 }
 
+TEST(ModelConfig, ReadsAFileAsPeopleEditIt) {
+  const ScratchFolder folder;
+  const fs::path file = folder.write(
+      "config.json",
+      "\xEF\xBB\xBF{\"n_embd\": \"96\", \"n_head\": 6.0,  // of 16\r\n"
+      R"("n_layer": 3e0, /* "n_inner": 1, */ "vocab_size": 99, "dtype": "BFloat16", "rope_parameters": {"rope_theta": "50"},})");
+  EXPECT_EQ(model_in(file), (ModelConfig{96, 6, 6, 16, 384, 3, 99, Precision::bf16, 50}));
+}
+
 TEST(ModelConfig, NamesWhatIsWrongWithAFile) {
   const ScratchFolder folder;
   const std::pair<const char*, const char*> cases[] = {
-      {"{", "not valid JSON"},
+      {"{", "not valid JSON: parse error at line 1"},
+      {"{} /* /*", "not valid JSON"},
+      {"[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[", "nested more than 32 levels"},
+      {R"({"n_embd": NaN})", R"(whose n_embd is "NaN", but must be a whole number)"},
       {"[]", "does not hold a JSON object"},
       {R"({"n_embd": "wide"})", R"(whose n_embd is "wide", but must be a whole number)"},
       {R"({"text_config": 3, "n_embd": 8})", "has no num_attention_heads; set model.heads"},

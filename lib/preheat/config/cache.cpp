@@ -81,7 +81,7 @@ CacheConfig read_cache(const Setting& section) {
       .local = (local != nullptr ? *local : argument_setting("cache.local", "/tmp/preheat-$UID")).file_path()};
   if (const Setting* store = section.find("store"); store == nullptr) {
     config.store = default_store();
-  } else if (!store->is("none")) {
+  } else if (!store->is("none") && !store->is("false") && !store->is("off") && !store->is("no")) {
     config.store = store->file_path();
   }
   if (config.store == config.local) section.fail("has the same folder for local and store; give each its own");

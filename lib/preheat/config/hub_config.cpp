@@ -3,43 +3,30 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
+
+#include "preheat/config/error.hpp"
+#include "preheat/config/saved_text.hpp"
 
 namespace preheat {
 namespace {
 
-/// Python writes Infinity and NaN bare, which is not JSON. They become nulls.
-std::string without_bare_words(std::string_view text) {
-  constexpr std::array<std::string_view, 3> kWords = {"-Infinity", "Infinity", "NaN"};
-  std::string result;
-  bool quoted = false;
-  while (!text.empty()) {
-    const auto word = std::ranges::find_if(kWords, [&](auto bare) { return !quoted && text.starts_with(bare); });
-    if (word != kWords.end()) {
-      result += "null";
-      text.remove_prefix(word->size());
-      continue;
-    }
-    if (text[0] == '"') quoted = !quoted;
-    const std::string_view piece = text.substr(0, quoted && text[0] == '\\' ? 2 : 1);
-    result += piece;
-    text.remove_prefix(piece.size());
-  }
-  return result;
-}
-
 const nlohmann::json* member(const nlohmann::json& object, std::string_view key) {
-  const auto found = object.find(key);
-  return found == object.end() || found->is_null() ? nullptr : &*found;
+  const size_t dot = key.find('.');
+  const auto found = object.find(key.substr(0, dot));
+  if (found == object.end() || found->is_null()) return nullptr;
+  return dot == std::string_view::npos ? &*found : member(*found, key.substr(dot + 1));
 }
 
 }  // namespace
 
 HubConfig::HubConfig(Setting source) : source_(std::move(source)), file_(read_model_file(source_)) {
+  const std::string json = as_strict_json(file_.content);
+  if (nests_too_deeply(json)) fail(fmt::format("which is nested more than {} levels deep", kMaxConfigDepth));
   try {
-    document_ = nlohmann::json::parse(without_bare_words(file_.content));
+    document_ = nlohmann::json::parse(json);
   } catch (const nlohmann::json::exception& error) {
-    fail(fmt::format("which is not valid JSON: {:.200}", error.what()));
+    const std::string_view message = error.what();
+    fail(fmt::format("which is not valid JSON: {:.200}", message.substr(message.find("] ") + 2)));
   }
   if (!document_.is_object()) fail("which does not hold a JSON object");
 }
@@ -54,27 +41,30 @@ const nlohmann::json* HubConfig::find(Names names) const {
   return nullptr;
 }
 
-std::optional<int64_t> HubConfig::integer(Names names, int64_t min, int64_t max) const {
+template <class Read>
+auto HubConfig::read_as_setting(Names names, std::string_view expected, Read read) const {
   const nlohmann::json* value = find(names);
-  if (value == nullptr) return std::nullopt;
-  if (!value->is_number_integer() || *value < min || *value > max) {
-    reject(names, fmt::format("a whole number from {} to {}", min, max));
+  using Result = std::optional<std::invoke_result_t<Read, Setting>>;
+  if (value == nullptr) return Result();
+  try {
+    return Result(read(argument_setting("", value->is_string() ? value->get<std::string>() : value->dump())));
+  } catch (const UsageError&) {
+    reject(names, expected);
   }
-  return value->get<int64_t>();
+}
+
+std::optional<int64_t> HubConfig::integer(Names names, int64_t min, int64_t max) const {
+  return read_as_setting(names, fmt::format("a whole number from {} to {}", min, max),
+                         [&](const Setting& value) { return value.integer(min, max); });
 }
 
 std::optional<double> HubConfig::positive_number(Names names) const {
-  const nlohmann::json* value = find(names);
-  if (value == nullptr) return std::nullopt;
-  if (!value->is_number() || *value <= 0) reject(names, "a number above 0");
-  return value->get<double>();
+  return read_as_setting(names, "a number above 0",
+                         [](const Setting& value) { return value.number(std::numeric_limits<double>::min()); });
 }
 
 std::optional<bool> HubConfig::boolean(Names names) const {
-  const nlohmann::json* value = find(names);
-  if (value == nullptr) return std::nullopt;
-  if (!value->is_boolean()) reject(names, "true or false");
-  return value->get<bool>();
+  return read_as_setting(names, "true or false", [](const Setting& value) { return value.boolean(); });
 }
 
 std::optional<std::string> HubConfig::text(Names names) const {

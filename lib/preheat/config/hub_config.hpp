@@ -16,7 +16,7 @@ namespace preheat {
 /// which named the file.
 class HubConfig {
  public:
-  /// The spellings of one field, of which the first that has a value counts.
+  /// The spellings of one field, of which the first that has a value counts. "a.b" is the member b of a.
   using Names = std::initializer_list<std::string_view>;
 
   /// `source` is what read_model_file takes.
@@ -36,6 +36,9 @@ class HubConfig {
   [[noreturn]] void fail(std::string_view problem) const;
 
  private:
+  /// So that numbers and switches may be written in all the ways that a config's may.
+  template <class Read>
+  auto read_as_setting(Names names, std::string_view expected, Read read) const;
   [[noreturn]] void reject(Names names, std::string_view expected) const;
 
   Setting source_;

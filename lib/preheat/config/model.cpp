@@ -26,20 +26,15 @@ std::vector<std::string_view> unsupported_parts(const HubConfig& file) {
   return parts;
 }
 
-Precision published_precision(const HubConfig& file) {
-  const std::string dtype = file.text({"dtype", "torch_dtype"}).value_or("float32");
-  if (dtype == "float32") return Precision::fp32;
-  if (dtype == "bfloat16") return Precision::bf16;
-  file.fail(fmt::format("whose dtype {} is not supported; set model.dtype to bf16 or fp32", dtype));
+std::optional<Precision> torch_precision(const Setting& dtype) {
+  if (dtype.is("float32")) return Precision::fp32;
+  return dtype.is("bfloat16") ? std::optional(Precision::bf16) : std::nullopt;
 }
 
-std::optional<double> published_rope_theta(const HubConfig& file) {
-  const nlohmann::json* nested = file.find({"rope_parameters"});
-  if (nested != nullptr && nested->contains("rope_theta")) {
-    const nlohmann::json& theta = nested->at("rope_theta");
-    if (theta.is_number() && theta > 0) return theta.get<double>();
-  }
-  return file.positive_number({"rope_theta"});
+Precision published_precision(const HubConfig& file) {
+  const std::string dtype = file.text({"dtype", "torch_dtype"}).value_or("float32");
+  if (const auto precision = torch_precision(argument_setting("dtype", dtype))) return *precision;
+  file.fail(fmt::format("whose dtype {:.60} is not supported; set model.dtype to bf16 or fp32", dtype));
 }
 
 void read_sizes(ModelConfig& model, const Setting& section, const std::optional<HubConfig>& file) {
@@ -97,16 +92,15 @@ ModelConfig read_model(const Setting& section) {
                       fmt::join(parts, " and ")));
     }
     if (section.find("dtype") == nullptr) model.dtype = published_precision(*file);
-    model.rope_theta = published_rope_theta(*file).value_or(model.rope_theta);
+    model.rope_theta = file->positive_number({"rope_parameters.rope_theta", "rope_theta"}).value_or(model.rope_theta);
     model.norm_eps = file->positive_number({"rms_norm_eps", "layer_norm_epsilon", "norm_eps"}).value_or(model.norm_eps);
     model.qk_norm = file->text({"model_type"}).value_or("").starts_with("qwen3");
     model.tie_embeddings = file->boolean({"tie_word_embeddings"}).value_or(false);
   }
   read_sizes(model, section, file);
   if (const Setting* value = section.find("dtype")) {
-    const bool torch_spelling = value->is("bfloat16") || value->is("float32");
-    const Precision spelled = value->is("bfloat16") ? Precision::bf16 : Precision::fp32;
-    model.dtype = torch_spelling ? spelled : static_cast<Precision>(value->choice(kPrecisionNames));
+    const std::optional<Precision> spelled = torch_precision(*value);
+    model.dtype = spelled ? *spelled : static_cast<Precision>(value->choice(kPrecisionNames));
   }
   if (const Setting* value = section.find("rope_theta")) model.rope_theta = value->number(1);
   if (const Setting* value = section.find("norm_eps")) model.norm_eps = value->number(1e-20);

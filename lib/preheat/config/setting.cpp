@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <pwd.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -86,12 +87,21 @@ std::string variable(const Setting& setting, const std::string& name) {
   return value;
 }
 
+std::string home_of(const Setting& setting, const std::string& user) {
+  const passwd* entry = ::getpwnam(user.c_str());
+  if (entry == nullptr)
+    setting.fail(
+        fmt::format("starts with ~{0}, but there is no such user; write ./~{0} for a folder of that name", user));
+  return entry->pw_dir;
+}
+
 std::string expanded(const Setting& setting) {
   std::string_view rest = setting.text();
   std::string result;
-  if (rest == "~" || rest.starts_with("~/")) {
-    result = variable(setting, "HOME");
-    rest.remove_prefix(1);
+  if (rest.starts_with('~')) {
+    const std::string user(rest.substr(1, rest.find('/') - 1));
+    result = user.empty() ? variable(setting, "HOME") : home_of(setting, user);
+    rest.remove_prefix(1 + user.size());
   }
   constexpr std::string_view kNameLetters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
   while (!rest.empty()) {

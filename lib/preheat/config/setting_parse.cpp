@@ -1,11 +1,15 @@
 // Builds a tree of Settings from YAML text and from --set overrides.
 #include <fmt/format.h>
+#include <yaml-cpp/depthguard.h>
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <set>
+#include <sstream>
 
 #include "preheat/config/error.hpp"
+#include "preheat/config/saved_text.hpp"
 #include "preheat/config/setting.hpp"
 #include "preheat/files/files.hpp"
 
@@ -13,7 +17,6 @@ namespace preheat {
 namespace {
 
 constexpr size_t kMaxConfigBytes = 256 << 10;
-constexpr int kMaxDepth = 32;
 constexpr size_t kMaxValues = 100'000;  // counted after aliases are expanded
 constexpr size_t kMaxExpandedBytes = 16 << 20;
 constexpr std::string_view kOverrideOrigin = "--set";
@@ -25,45 +28,71 @@ Setting member_of(const Setting& parent, const std::string& key) {
           .folder = parent.folder};
 }
 
+/// YAML::LoadAll never returns from a comma outside all brackets: it finds one empty document after another there.
+class StrayCommaGuard : public YAML::EventHandler {
+ public:
+  static void check(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    for (StrayCommaGuard guard; parser.HandleNextDocument(guard);) {
+    }
+  }
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    if (std::exchange(last_start_, mark.pos) == mark.pos) throw YAML::ParserException(mark, "a stray comma");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
+  void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t, const std::string&) override {}
+  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
+  void OnMapEnd() override {}
+
+ private:
+  int last_start_ = -1;
+};
+
 class TreeBuilder {
  public:
   explicit TreeBuilder(std::string source) : source_(std::move(source)) {}
 
-  void parse_into(Setting& setting, std::string_view text) {
+  void parse_into(Setting& setting, std::string_view written) {
+    const bool is_json = source_.ends_with(".json") || source_.ends_with(".jsonc");
+    const std::string text = is_json ? as_strict_json(with_line_feeds(written)) : with_line_feeds(written);
+    reject(find_no_break_space(text));
     try {
-      std::vector<YAML::Node> documents = YAML::LoadAll(std::string(text));
+      StrayCommaGuard::check(text);
+      std::vector<YAML::Node> documents = YAML::LoadAll(text);
       std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
       if (documents.size() > 1) {
         throw UsageError(fmt::format("{}: a second YAML document starts here; a config is one document",
                                      origin(documents[1].Mark())));
       }
       if (!documents.empty()) fill(setting, documents[0], 0);
+    } catch (const YAML::DeepRecursion& error) {
+      throw UsageError(
+          fmt::format("{}: the config is nested more than {} levels deep", origin(error.mark), kMaxConfigDepth));
     } catch (const YAML::Exception& error) {
-      reject_tab_indent(text);
-      throw UsageError(fmt::format("{}: not valid YAML: {}", origin(error.mark), error.msg));
+      // JSON may be indented with tabs.
+      if (!is_json || text.find('`') < text.find('{')) reject(find_hidden_cause(text));
+      throw UsageError(fmt::format("{}: not valid {}: {}", origin(error.mark), is_json ? "JSON" : "YAML", error.msg));
     }
   }
 
  private:
-  std::string origin(const YAML::Mark& mark) const {
-    return source_ == kOverrideOrigin || mark.is_null() ? source_ : fmt::format("{}:{}", source_, mark.line + 1);
+  std::string origin(int line) const {
+    return source_ == kOverrideOrigin ? source_ : fmt::format("{}:{}", source_, line);
   }
+  std::string origin(const YAML::Mark& mark) const { return mark.is_null() ? source_ : origin(mark.line + 1); }
 
-  // yaml-cpp's own message for this mistake does not mention the tab.
-  void reject_tab_indent(std::string_view text) const {
-    int line = 1;
-    bool in_indent = true;
-    for (const char letter : text) {
-      if (letter == '\t' && in_indent) {
-        throw UsageError(fmt::format("{}:{}: this line is indented with a tab; YAML needs spaces", source_, line));
-      }
-      line += letter == '\n' ? 1 : 0;
-      in_indent = letter == '\n' || (in_indent && letter == ' ');
-    }
+  void reject(const std::optional<TextMistake>& mistake) const {
+    if (mistake) throw UsageError(fmt::format("{}: {}", origin(mistake->line), mistake->cause));
   }
 
   void fill(Setting& setting, const YAML::Node& node, int depth) {
-    if (depth > kMaxDepth) setting.fail(fmt::format("is nested more than {} levels deep", kMaxDepth));
+    if (depth > kMaxConfigDepth) setting.fail(fmt::format("is nested more than {} levels deep", kMaxConfigDepth));
     expanded_bytes_ += setting.path.size() + (node.IsScalar() ? node.Scalar().size() : 0);
     if (++values_ > kMaxValues || expanded_bytes_ > kMaxExpandedBytes) {
       throw UsageError(fmt::format("{}: with its aliases expanded, the config has more than {} values or {} MiB",
@@ -106,8 +135,8 @@ class TreeBuilder {
   }
 
   void merge_into(Setting& setting, const YAML::Node& merge, std::set<std::string>& keys, int depth) {
-    if (merge.IsSequence() && depth <= kMaxDepth) {
-      for (const YAML::Node& item : merge) merge_into(setting, item, keys, item.IsMap() ? depth : kMaxDepth + 1);
+    if (merge.IsSequence() && depth <= kMaxConfigDepth) {
+      for (const YAML::Node& item : merge) merge_into(setting, item, keys, item.IsMap() ? depth : kMaxConfigDepth + 1);
       return;
     }
     if (!merge.IsMap()) throw UsageError(origin(merge.Mark()) + ": << must be given a map, or a list of maps");
