@@ -140,6 +140,10 @@ def test_force_and_more_steps_rehearse(job):
     assert "no rehearsal" in job.rerun("--set", "job.steps=5")
 
 
+def test_a_newly_listed_cache_folder_forces_a_rehearsal(job):
+    assert "no rehearsal" in job.rerun("--set", 'cache.folders=["TOOL"]')
+
+
 def test_a_store_that_lost_its_entries_forces_a_rehearsal(job):
     shutil.copytree(job.store, job.root / "saved-store")
     try:

@@ -139,7 +139,8 @@ std::string Incidentals::translated(const std::string& path, const Incidentals& 
   return text;
 }
 
-std::map<std::string, std::string> describe_launch(const JobConfig& job, const JobSite& site, const Cluster& cluster) {
+std::map<std::string, std::string> describe_launch(const Config& config, const JobSite& site, const Cluster& cluster) {
+  const JobConfig& job = config.job;
   const RankGrid& grid = cluster.grid();
   std::vector<std::string> axes;
   for (const Axis axis : kAxes) axes.push_back(fmt::format("{} {}", name(axis), grid.size(axis)));
@@ -151,6 +152,10 @@ std::map<std::string, std::string> describe_launch(const JobConfig& job, const J
   if (job.launcher != Launcher::automatic)
     options.push_back(fmt::format("job.launcher {}", kLauncherNames.at(static_cast<size_t>(job.launcher))));
   if (job.gradient_tolerance) options.push_back(fmt::format("job.gradient_tolerance {}", *job.gradient_tolerance));
+  // A proof that was made before a folder was listed has kept nothing of it.
+  std::set<std::string> listed;
+  for (const ListedFolder& folder : config.cache.folders) listed.insert(folder.variable);
+  if (!listed.empty()) options.push_back(fmt::format("cache.folders {}", fmt::join(listed, " ")));
   return {{"folder", site.folder},
           {"options", options.empty() ? "none" : fmt::to_string(fmt::join(options, ", "))},
           {"program", find_program(job.command.front(), site).value_or("")},

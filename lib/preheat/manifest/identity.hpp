@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "preheat/cluster/cluster.hpp"
-#include "preheat/config/job.hpp"
+#include "preheat/config/config.hpp"
 #include "preheat/manifest/inputs.hpp"
 #include "preheat/process/environment.hpp"
 
@@ -31,7 +31,7 @@ class Incidentals {
 };
 
 /// Manifest::launch for this run.
-std::map<std::string, std::string> describe_launch(const JobConfig& job, const JobSite& site, const Cluster& cluster);
+std::map<std::string, std::string> describe_launch(const Config& config, const JobSite& site, const Cluster& cluster);
 
 /// The store's key for the manifest of this command and launch.
 std::string manifest_key(const std::vector<std::string>& command, const std::map<std::string, std::string>& launch);

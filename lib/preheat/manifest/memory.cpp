@@ -97,7 +97,7 @@ RehearsalMemory::RehearsalMemory(const PhaseContext& context, RunFolder folder, 
   }
   current_.incidentals = incidentals_.values();
   current_.command = context.config.job.command;
-  current_.launch = describe_launch(context.config.job, context.site, context.cluster);
+  current_.launch = describe_launch(context.config, context.site, context.cluster);
   if (!context.cluster.leads_node()) return;
   const std::vector<std::string> kinds = context.cluster.leaders().gather(fingerprint.id(), 0);
   if (context.cluster.rank() != 0) return;
