@@ -51,7 +51,8 @@ class Warmed(Workspace):
 @pytest.fixture(scope="module")
 def warmed(tmp_path_factory):
     workspace = Warmed(tmp_path_factory.mktemp("skipping"))
-    write_tiny_job(workspace, before=DEPENDENCIES)
+    beside = f'    os.path.exists("{workspace.out}/own.json"), os.path.exists("{workspace.cache}/own.json")\n'
+    write_tiny_job(workspace, before=DEPENDENCIES + beside)
     (workspace.root / "marks").mkdir()
     workspace.write("run.sh", TRIPWIRE.format(root=workspace.root / "marks") + '# "$WRAPPER_FLAGS"\n').chmod(0o755)
     for name, text in {
@@ -105,6 +106,16 @@ def test_a_changed_file_forces_a_rehearsal(job, name, reason):
     with open(job.folder / name, "a") as file:
         file.write("\n")
     assert reason in job.rerun()
+
+
+@pytest.mark.parametrize("folder", ["out", "cache"])
+def test_a_file_of_the_job_counts_beside_those_of_preheat(job, folder):
+    file = getattr(job, folder) / "own.json"
+    file.write_text("{}")
+    try:
+        assert f"{file} has appeared" in job.rerun()
+    finally:
+        file.unlink()
 
 
 def test_an_edit_that_keeps_size_and_time_is_seen(job):

@@ -51,11 +51,11 @@ std::set<std::string> names_in(const fs::path& folder, Keep keep) {
   return names;
 }
 
-std::string listing(const fs::path& folder, const std::vector<fs::path>& ignored) {
+std::string listing(const fs::path& folder, const std::vector<fs::path>& unlisted) {
   const std::set<std::string> names = names_in(folder, [&](const fs::path& item) {
     const std::string name = item.filename();
-    return name != "__pycache__" && !(name.starts_with("slurm-") && name.ends_with(".out")) &&
-           !is_ignored(item, ignored);
+    return name != "__pycache__" && !(name.starts_with("slurm-") && name.ends_with(".out")) && !is_ignored(item, {}) &&
+           std::ranges::count(unlisted, item) == 0;
   });
   return "names " + digest_of(fmt::to_string(fmt::join(names, "/"))).hex();
 }
@@ -105,10 +105,10 @@ Notes read_notes(std::string_view bytes, const std::vector<fs::path>& ignored) {
 
 fs::path path_of_input(const std::string& name) { return name.substr(name.find(' ') + 1); }
 
-std::string state_of_input(const std::string& name, const std::vector<fs::path>& ignored) {
+std::string state_of_input(const std::string& name, const std::vector<fs::path>& unlisted) {
   const fs::path path = path_of_input(name);
   if (name.starts_with("packages ")) return packages(path);
-  if (name.starts_with("listing ")) return listing(path, ignored);
+  if (name.starts_with("listing ")) return listing(path, unlisted);
   struct stat status{};
   if (::stat(path.c_str(), &status) != 0) return std::string(kAbsent);
   if (S_ISDIR(status.st_mode)) return "folder";
@@ -133,9 +133,9 @@ std::string stamp_of_input(const std::string& name) {
                      status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
 }
 
-bool is_unchanged(const std::string& name, const Input& input, const std::vector<fs::path>& ignored) {
+bool is_unchanged(const std::string& name, const Input& input, const std::vector<fs::path>& unlisted) {
   return (!input.stamp.empty() && stamp_of_input(name) == input.stamp) ||
-         input.states.contains(state_of_input(name, ignored));
+         input.states.contains(state_of_input(name, unlisted));
 }
 
 std::string describe_change(const std::string& name, const std::string& before, const std::string& now) {

@@ -29,13 +29,13 @@ Notes read_notes(std::string_view bytes, const std::vector<fs::path>& ignored);
 
 fs::path path_of_input(const std::string& name);
 
-/// How the input is now, on this node. `ignored` is as above. A listing also leaves out Slurm's logs.
-std::string state_of_input(const std::string& name, const std::vector<fs::path>& ignored);
+/// How the input is now, on this node. A listing leaves out the `unlisted` paths and Slurm's logs.
+std::string state_of_input(const std::string& name, const std::vector<fs::path>& unlisted);
 /// Empty unless the input is a file's content.
 std::string stamp_of_input(const std::string& name);
-bool is_unchanged(const std::string& name, const Input& input, const std::vector<fs::path>& ignored);
+bool is_unchanged(const std::string& name, const Input& input, const std::vector<fs::path>& unlisted);
 
-/// "file /jobs/model.py changed", "/jobs/extra.yaml has appeared", "packages in DIR: +triton-3.5.0".
+/// "file /jobs/model.py changed", "file /jobs/extra.yaml has appeared", "packages in DIR changed: +triton-3.5.0".
 std::string describe_change(const std::string& name, const std::string& before, const std::string& now);
 
 }  // namespace preheat

@@ -88,13 +88,14 @@ RehearsalMemory::RehearsalMemory(const PhaseContext& context, RunFolder folder, 
       fingerprint_(fingerprint),
       variables_(std::move(variables)),
       incidentals_(incidentals_of(context)),
-      ignored_{cache.root(),         folder_.ranks(),    folder_.report(),
-               folder_.env_script(), folder_.manifest(), folder_.watch()} {
-  if (!is_within(context.site.folder, folder_.root)) ignored_.push_back(folder_.root);
-  for (const auto& [name, path] : cache.variables()) {
-    ignored_.emplace_back(path);
-    variables_.erase(name);  // a cache works from any path
+      ignored_{folder_.ranks(), folder_.report(), folder_.env_script(), folder_.manifest(), folder_.watch()},
+      unlisted_{folder_.root} {
+  for (const ToolCache& tool : cache.tools()) {
+    ignored_.insert(ignored_.end(), {tool.folder, tool.drafts});
+    if (is_within(tool.folder, cache.root())) unlisted_.push_back(tool.folder.parent_path());
+    for (const std::string& name : tool.variables) variables_.erase(name);  // a cache works from any path
   }
+  unlisted_.insert(unlisted_.end(), ignored_.begin(), ignored_.end());
   current_.incidentals = incidentals_.values();
   current_.command = context.config.job.command;
   current_.launch = describe_launch(context.config, context.site, context.cluster);
@@ -137,8 +138,8 @@ std::string RehearsalMemory::changed_input() const {
   const Incidentals earlier(manifest.incidentals);
   for (const auto& [earlier_name, input] : manifest.inputs) {
     const std::string name = as_in_this_launch(earlier_name, incidentals_, earlier);
-    if (is_unchanged(name, input, ignored_)) continue;
-    change = describe_change(name, input.states.empty() ? "" : *input.states.begin(), state_of_input(name, ignored_));
+    if (is_unchanged(name, input, unlisted_)) continue;
+    change = describe_change(name, input.states.empty() ? "" : *input.states.begin(), state_of_input(name, unlisted_));
     if (!root) change += " on " + context_.cluster.host();
     break;
   }
@@ -179,6 +180,7 @@ Items RehearsalMemory::own_notes(const fs::path& scratch) const {
   for (const Notes& notes :
        {read_notes(read_if_there(scratch / "inputs"), ignored_), notes_on_command(current_.command, context_.site)}) {
     for (const std::string& name : notes.inputs) {
+      if (!name.starts_with("listing ") && std::ranges::count(unlisted_, path_of_input(name)) > 0) continue;
       // A path with the job's id in it belongs to this job alone, and the next will look at another.
       const std::string below = path_of_input(name).lexically_proximate(context_.site.folder);
       std::error_code error;
@@ -200,7 +202,7 @@ void RehearsalMemory::add_states(const Items& names) {
   std::string edited;
   for (const std::string& name : shared_by_root(leaders, names)) {
     if (leaders.rank() == 0) current_.inputs[name].stamp = stamp_of_input(name);
-    states.insert(state_of_input(name, ignored_) + '/' + name);  // no state holds a slash
+    states.insert(state_of_input(name, unlisted_) + '/' + name);  // no state holds a slash
     if (name.starts_with("content ") && modified_between(path_of_input(name), started_, wall_time()))
       edited = path_of_input(name);
   }

@@ -43,7 +43,8 @@ class RehearsalMemory {
   const Fingerprint& fingerprint_;
   Environment variables_;
   Incidentals incidentals_;
-  std::vector<fs::path> ignored_;
+  std::vector<fs::path> ignored_;   ///< Preheat's own files and folders, with all that they hold.
+  std::vector<fs::path> unlisted_;  ///< Those, and the folders that hold them, where the job's files may lie too.
   double started_ = wall_time();
   Manifest current_;
   std::optional<Manifest> remembered_;
