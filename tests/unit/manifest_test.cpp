@@ -38,6 +38,10 @@ TEST(Incidentals, MaskJobIdsButNotSizes) {
   EXPECT_EQ(large.masked("tcp://n1:29511"), "tcp://{MASTER_ADDR}:{MASTER_PORT}");
 }
 
+TEST(Incidentals, MaskAValueThatSpellsItsOwnName) {
+  EXPECT_EQ(Incidentals(Environment{{"MASTER_ADDR", "MASTER_ADDR"}}).masked("MASTER_ADDR:1"), "{MASTER_ADDR}:1");
+}
+
 TEST(Variables, AJobThatReadsThemAllStillIgnoresItsSession) {
   const auto manifest = [](const Environment& variables) {
     return Manifest{.variables = digest_variables(variables, {"SLURM_ARRAY_TASK_ID"}, true, Incidentals(variables)),

@@ -121,7 +121,9 @@ std::string Incidentals::masked(std::string text) const {
       if (joins(after) || (numeric ? std::isdigit(static_cast<unsigned char>(before)) != 0 : joins(before))) continue;
       const bool in_name = at >= 2 && std::string_view("/-_").find(before) != std::string_view::npos &&
                            text.find('/') != std::string::npos;
-      if (!small || in_name) text.replace(at, value.size(), "{" + name + "}");
+      if (small && !in_name) continue;
+      text.replace(at, value.size(), "{" + name + "}");
+      at += name.size() + 1;  // the placeholder may spell the value
     }
   }
   return text;
