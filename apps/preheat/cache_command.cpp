@@ -8,6 +8,7 @@
 #include "preheat/cache/trust.hpp"
 #include "preheat/config/config.hpp"
 #include "preheat/health/units.hpp"
+#include "preheat/report/folding.hpp"
 #include "preheat/report/names.hpp"
 #include "preheat/report/report.hpp"
 
@@ -47,16 +48,11 @@ void require_writable(const Store& store) {
 
 std::string size_text(uint64_t bytes) { return show_size(static_cast<double>(bytes)); }
 
-std::string count_text(int64_t count, std::string_view one, std::string_view many = {}) {
-  if (count == 1) return fmt::format("1 {}", one);
-  return many.empty() ? fmt::format("{} {}s", count, one) : fmt::format("{} {}", count, many);
-}
-
 std::string age_text(double time) {
   const auto minutes = static_cast<int64_t>((wall_time() - time) / 60);
   if (minutes < 1) return "just now";
-  if (minutes < 120) return count_text(minutes, "minute") + " ago";
-  return (minutes < 48 * 60 ? count_text(minutes / 60, "hour") : count_text(minutes / (24 * 60), "day")) + " ago";
+  if (minutes < 120) return counted(minutes, "minute") + " ago";
+  return (minutes < 48 * 60 ? counted(minutes / 60, "hour") : counted(minutes / (24 * 60), "day")) + " ago";
 }
 
 void print_json(const Store& store, json value) {
@@ -85,18 +81,18 @@ int list(const Options& options) {
                        {"stored_bytes", summary.stored_bytes}});
     return kExitPassed;
   }
-  fmt::print("{}: {}, {}, {}\n", store.top().string(), count_text(std::ssize(summary.caches), "cache"),
-             count_text(summary.records, "record"), size_text(summary.stored_bytes));
+  fmt::print("{}: {}, {}, {}\n", store.top().string(), counted(std::ssize(summary.caches), "cache"),
+             counted(summary.records, "record"), size_text(summary.stored_bytes));
   for (const CacheSummary& cache : summary.caches) {
-    fmt::print("\n{}  {}, {} ({} in {}), used {}\n", cache.id, count_text(cache.files, "file"), size_text(cache.bytes),
-               size_text(cache.stored_bytes), count_text(cache.packs, "pack"), age_text(cache.last_used));
+    fmt::print("\n{}  {}, {} ({} in {}), used {}\n", cache.id, counted(cache.files, "file"), size_text(cache.bytes),
+               size_text(cache.stored_bytes), counted(cache.packs, "pack"), age_text(cache.last_used));
     for (const auto& [tag, value] : cache.fingerprint.fields) fmt::print("  {:<9} {}\n", tag, value);
     std::vector<std::string> tools;
     for (const auto& [tool, count] : cache.entries) tools.push_back(fmt::format("{} {}", tool, count));
     fmt::print("  {:<9} {}\n", "entries", fmt::join(tools, ", "));
   }
   if (summary.set_aside > 0) {
-    fmt::print("\n{} set aside in {}; a trim removes them\n", count_text(summary.set_aside, "damaged file"),
+    fmt::print("\n{} set aside in {}; a trim removes them\n", counted(summary.set_aside, "damaged file"),
                store.damaged().string());
   }
   return kExitPassed;
@@ -124,8 +120,8 @@ int verify(const Options& options) {
       fmt::print("{} is damaged: {}{}\n", path.string(), problem, options.repair ? "; set aside" : "");
     }
     for (const auto& [path, problem] : found.unreadable) fmt::print("{}\n", problem);
-    fmt::print("{}: {} and {} are sound\n", store.top().string(), count_text(found.entries, "entry", "entries"),
-               count_text(found.records, "record"));
+    fmt::print("{}: {} {} and {} are sound\n", store.top().string(), found.entries,
+               found.entries == 1 ? "entry" : "entries", counted(found.records, "record"));
     if (!found.damage.empty() && !options.repair) fmt::print("Add --repair to set the damage aside.\n");
   }
   return sound ? kExitPassed : kExitFailed;
@@ -145,8 +141,8 @@ int trim(const Options& options) {
                        {"stored_bytes", trimmed.stored_bytes}});
     return kExitPassed;
   }
-  fmt::print("{}: removed {} and {}, freed {}; {} left\n", store.top().string(), count_text(trimmed.packs, "pack"),
-             count_text(trimmed.records, "record"), size_text(trimmed.freed_bytes), size_text(trimmed.stored_bytes));
+  fmt::print("{}: removed {} and {}, freed {}; {} left\n", store.top().string(), counted(trimmed.packs, "pack"),
+             counted(trimmed.records, "record"), size_text(trimmed.freed_bytes), size_text(trimmed.stored_bytes));
   if (!limits.max_size && !limits.older_than) fmt::print("To remove caches, add --max-size or --older-than.\n");
   return kExitPassed;
 }

@@ -46,11 +46,11 @@ const fs::path& Drafts::of(const ToolCache& cache) {
 }
 
 void sweep_drafts(const fs::path& parent) {
-  std::error_code error;
-  for (fs::directory_iterator item(parent, error); !error && item != fs::directory_iterator(); item.increment(error)) {
-    if (item->path().extension() != ".lock") continue;
-    const Descriptor lock(::open(item->path().c_str(), O_RDWR | O_CLOEXEC));
-    if (lock && ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) discard(fs::path(item->path()).replace_extension());
+  for (const std::string& name : names_in_folder(parent)) {
+    fs::path file = parent / name;
+    if (file.extension() != ".lock") continue;
+    const Descriptor lock(::open(file.c_str(), O_RDWR | O_CLOEXEC));
+    if (lock && ::flock(lock.get(), LOCK_EX | LOCK_NB) == 0) discard(file.replace_extension());
   }
 }
 

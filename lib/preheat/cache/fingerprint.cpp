@@ -11,13 +11,7 @@
 namespace preheat {
 namespace {
 
-std::string text_or_nothing(const fs::path& file) {
-  try {
-    return read_file(file, 1 << 16);
-  } catch (const std::system_error&) {
-    return {};
-  }
-}
+std::string text_or_nothing(const fs::path& file) { return try_read_file(file, 1 << 16).value_or(""); }
 
 /// The string that Python source assigns to `name` at its top level; empty if there is none.
 std::string assigned_text(const std::string& source, const std::string& name) {
@@ -75,7 +69,7 @@ std::string Fingerprint::text() const {
   return lines;
 }
 
-std::string Fingerprint::id() const { return digest_of(text()).hex().substr(0, 16); }
+std::string Fingerprint::id_of(const std::string& text) { return digest_of(text).hex().substr(0, 16); }
 
 Fingerprint Fingerprint::parse(const std::string& text) {
   Fingerprint fingerprint;

@@ -19,7 +19,8 @@ struct Fingerprint {
   /// The fields, as lines of "tag: value".
   std::string text() const;
   /// Sixteen hexadecimal digits, made from the fields alone.
-  std::string id() const;
+  std::string id() const { return id_of(text()); }
+  static std::string id_of(const std::string& text);
   /// The inverse of text().
   static Fingerprint parse(const std::string& text);
 };

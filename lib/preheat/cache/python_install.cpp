@@ -9,23 +9,9 @@ namespace {
 
 std::vector<std::string> lines_of(const fs::path& file, size_t limit = 1 << 16) {
   std::vector<std::string> lines;
-  try {
-    std::istringstream text(read_file(file, limit));
-    for (std::string line; std::getline(text, line);) lines.push_back(line);
-  } catch (const std::system_error&) {
-    return {};
-  }
+  std::istringstream text(try_read_file(file, limit).value_or(""));
+  for (std::string line; std::getline(text, line);) lines.push_back(line);
   return lines;
-}
-
-std::vector<std::string> names_in(const fs::path& folder) {
-  std::vector<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator item(folder, error); !error && item != fs::directory_iterator(); item.increment(error)) {
-    names.push_back(item->path().filename());
-  }
-  std::ranges::sort(names);
-  return names;
 }
 
 bool is_there(const fs::path& path) {
@@ -83,7 +69,7 @@ std::optional<fs::path> find_interpreter(const std::vector<std::string>& command
 std::string library_name(const fs::path& program, const fs::path& prefix) {
   std::string name = program.filename();
   if (name.find('.') != std::string::npos) return name;
-  for (const std::string& folder : names_in(prefix / "lib")) {
+  for (const std::string& folder : names_in_folder(prefix / "lib")) {
     std::error_code error;
     if (folder.starts_with("python3.") && !fs::is_symlink(prefix / "lib" / folder, error)) name = folder;
   }
@@ -94,7 +80,7 @@ std::string library_name(const fs::path& program, const fs::path& prefix) {
 void add_site(std::vector<fs::path>& folders, const fs::path& folder) {
   if (!is_there(folder)) return;
   folders.push_back(folder);
-  for (const std::string& name : names_in(folder)) {
+  for (const std::string& name : names_in_folder(folder)) {
     if (!name.ends_with(".pth")) continue;
     for (const std::string& line : lines_of(folder / name)) {
       const bool is_path = !trimmed(line).empty() && !line.starts_with('#') && !line.starts_with("import ");
@@ -117,7 +103,7 @@ void add_sites(std::vector<fs::path>& folders, const fs::path& prefix, const std
 std::optional<std::string> PythonInstall::version_of(const std::vector<std::string>& distributions) const {
   constexpr std::string_view kEnding = ".dist-info";
   for (const fs::path& folder : package_folders) {
-    for (const std::string& name : names_in(folder)) {
+    for (const std::string& name : names_in_folder(folder)) {
       const size_t dash = name.find('-');
       if (!name.ends_with(kEnding) || dash >= name.size() - kEnding.size()) continue;
       if (std::ranges::count(distributions, name.substr(0, dash)) == 0) continue;

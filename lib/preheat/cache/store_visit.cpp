@@ -4,6 +4,7 @@
 
 #include "preheat/cache/first_error.hpp"
 #include "preheat/cache/trust.hpp"
+#include "preheat/report/folding.hpp"
 
 namespace preheat {
 
@@ -62,8 +63,8 @@ void StoreVisit::finish(Phase phase) {
 }
 
 std::string describe_amount(int64_t entries, int64_t files, int64_t bytes) {
-  return fmt::format("{} {} ({} {}, {:.1f} MB)", entries, entries == 1 ? "entry" : "entries", files,
-                     files == 1 ? "file" : "files", static_cast<double>(bytes) / 1e6);
+  return fmt::format("{} {} ({}, {:.1f} MB)", entries, entries == 1 ? "entry" : "entries", counted(files, "file"),
+                     static_cast<double>(bytes) / 1e6);
 }
 
 }  // namespace preheat

@@ -10,24 +10,6 @@
 #include <system_error>
 
 namespace preheat {
-namespace {
-
-std::string read_rest(const Descriptor& file, size_t limit, const fs::path& path) {
-  std::string bytes;
-  std::array<char, 65536> buffer;
-  while (bytes.size() < limit) {
-    const ssize_t count = ::read(file.get(), buffer.data(), std::min(buffer.size(), limit - bytes.size()));
-    if (count == 0) break;
-    if (count > 0) {
-      bytes.append(buffer.data(), static_cast<size_t>(count));
-    } else if (errno != EINTR) {
-      throw_errno("read", path);
-    }
-  }
-  return bytes;
-}
-
-}  // namespace
 
 void Descriptor::close() {
   if (fd_ >= 0) ::close(std::exchange(fd_, -1));
@@ -55,18 +37,51 @@ void write_all(const Descriptor& file, std::string_view bytes, const fs::path& p
   }
 }
 
-std::string read_file(const fs::path& path, size_t limit) { return read_rest(open_file(path, O_RDONLY), limit, path); }
+std::string read_all(const Descriptor& file, const fs::path& path, size_t limit) {
+  std::string bytes;
+  std::array<char, 65536> buffer;
+  while (bytes.size() < limit) {
+    const ssize_t count = ::read(file.get(), buffer.data(), std::min(buffer.size(), limit - bytes.size()));
+    if (count == 0) break;
+    if (count > 0) {
+      bytes.append(buffer.data(), static_cast<size_t>(count));
+    } else if (errno != EINTR) {
+      throw_errno("read", path);
+    }
+  }
+  return bytes;
+}
+
+std::string read_file(const fs::path& path, size_t limit) { return read_all(open_file(path, O_RDONLY), path, limit); }
+
+std::optional<std::string> try_read_file(const fs::path& path, size_t limit) {
+  try {
+    return read_file(path, limit);
+  } catch (const std::system_error&) {
+    return std::nullopt;
+  }
+}
 
 std::string read_last_lines(const fs::path& path, size_t lines) {
   constexpr off_t kWindow = 16384;
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (!file) return {};
   ::lseek(file.get(), std::max<off_t>(0, ::lseek(file.get(), 0, SEEK_END) - kWindow), SEEK_SET);
-  std::string text = read_rest(file, kWindow, path);
+  std::string text = read_all(file, path, kWindow);
   text.erase(text.find_last_not_of(" \r\n") + 1);
   size_t start = text.size();
   while (start > 0 && (text[start - 1] != '\n' || --lines > 0)) --start;
   return text.substr(start);
+}
+
+std::vector<std::string> names_in_folder(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator item(folder, error); !error && item != fs::directory_iterator(); item.increment(error)) {
+    names.push_back(item->path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
 }
 
 void replace_file(const fs::path& path, std::string_view bytes, unsigned mode) {

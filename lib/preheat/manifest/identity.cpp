@@ -63,10 +63,7 @@ void note_shell_script(const fs::path& file, const JobSite& site, Notes& notes) 
   std::error_code error;
   if (!fs::is_regular_file(file, error) || !notes.inputs.insert("content " + file.lexically_normal().string()).second)
     return;
-  try {
-    note_shell_text(read_file(file, kLongestScript), site, notes);
-  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the job itself will say that it cannot read it
-  }
+  note_shell_text(try_read_file(file, kLongestScript).value_or(""), site, notes);
 }
 
 void note_shell_text(const std::string& text, const JobSite& site, Notes& notes) {
@@ -90,14 +87,10 @@ bool is_shell(const std::string& text) {
 
 bool is_shell_script(const fs::path& file) {
   constexpr size_t kFirstLine = 128;
-  try {
-    const std::string start = read_file(file, kFirstLine);
-    if (!start.starts_with("#!")) return false;
-    std::istringstream words(start.substr(2, start.find('\n') - 2));
-    return std::any_of(std::istream_iterator<std::string>(words), {}, is_shell);
-  } catch (const std::system_error&) {
-    return false;
-  }
+  const std::string start = try_read_file(file, kFirstLine).value_or("");
+  if (!start.starts_with("#!")) return false;
+  std::istringstream words(start.substr(2, start.find('\n') - 2));
+  return std::any_of(std::istream_iterator<std::string>(words), {}, is_shell);
 }
 
 }  // namespace

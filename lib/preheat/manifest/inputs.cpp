@@ -41,29 +41,21 @@ std::string tidied(std::string_view text) {
   return path;
 }
 
-template <class Keep>
-std::set<std::string> names_in(const fs::path& folder, Keep keep) {
-  std::set<std::string> names;
-  std::error_code error;
-  for (fs::directory_iterator item(folder, error); !error && item != fs::directory_iterator(); item.increment(error)) {
-    if (keep(item->path())) names.insert(item->path().filename());
-  }
-  return names;
-}
-
 std::string listing(const fs::path& folder, const std::vector<fs::path>& unlisted) {
-  const std::set<std::string> names = names_in(folder, [&](const fs::path& item) {
-    const std::string name = item.filename();
-    return name != "__pycache__" && !(name.starts_with("slurm-") && name.ends_with(".out")) && !is_ignored(item, {}) &&
-           std::ranges::count(unlisted, item) == 0;
+  std::vector<std::string> names = names_in_folder(folder);
+  std::erase_if(names, [&](const std::string& name) {
+    const fs::path item = folder / name;
+    return name == "__pycache__" || (name.starts_with("slurm-") && name.ends_with(".out")) || is_ignored(item, {}) ||
+           std::ranges::count(unlisted, item) > 0;
   });
   return "names " + digest_of(fmt::to_string(fmt::join(names, "/"))).hex();
 }
 
 std::string packages(const fs::path& folder) {
   static const std::set<std::string> kMarks = {".dist-info", ".egg-info", ".egg-link", ".egg", ".pth"};
-  return fmt::to_string(
-      fmt::join(names_in(folder, [](const fs::path& item) { return kMarks.contains(item.extension()); }), " "));
+  std::vector<std::string> names = names_in_folder(folder);
+  std::erase_if(names, [](const std::string& name) { return !kMarks.contains(fs::path(name).extension()); });
+  return fmt::to_string(fmt::join(names, " "));
 }
 
 std::set<std::string> words_of(const std::string& text) {
@@ -116,11 +108,8 @@ std::string state_of_input(const std::string& name, const std::vector<fs::path>&
   if (status.st_size >= kLargeFile) {
     return fmt::format("large {} {}.{:09}", status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
   }
-  try {
-    return "bytes " + digest_of(read_file(path)).hex();
-  } catch (const std::system_error&) {
-    return "unreadable";
-  }
+  const std::optional<std::string> bytes = try_read_file(path);
+  return bytes ? "bytes " + digest_of(*bytes).hex() : "unreadable";
 }
 
 std::string stamp_of_input(const std::string& name) {

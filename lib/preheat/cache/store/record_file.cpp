@@ -2,9 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
-
-#include <array>
 
 #include "preheat/cache/bytes.hpp"
 
@@ -18,12 +15,7 @@ void write_record(const Store& store, std::string_view key, std::string_view val
 }
 
 std::string record_value(const fs::path& path, const Descriptor& file) {
-  std::string sealed;
-  std::array<char, 65536> buffer;
-  while (const ssize_t count = ::read(file.get(), buffer.data(), buffer.size())) {
-    if (count < 0 && errno != EINTR) throw_errno("read", path);
-    if (count > 0) sealed.append(buffer.data(), static_cast<size_t>(count));
-  }
+  const std::string sealed = read_all(file, path);
   ByteReader in(unseal(sealed));
   if (digest_of(in.text()).hex() != path.filename()) throw DamagedData("it is not named for its key");
   return std::string(in.text());

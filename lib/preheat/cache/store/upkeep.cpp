@@ -39,20 +39,10 @@ Descriptor open_if_there(const fs::path& path) {
   return file;
 }
 
-std::optional<std::string> label_text(const Store& store, const std::string& id) {
-  try {
-    return read_file(store.label(id));
-  } catch (const std::system_error&) {
-    return std::nullopt;
-  }
-}
-
-bool spells(const std::string& label, const std::string& id) { return digest_of(label).hex().substr(0, 16) == id; }
-
 CacheSummary summarize_cache(const Store& store, const std::string& id) {
   const std::vector<StoredFile> files = stored_files(store.caches() / id);
   CacheSummary summary{.id = id, .stored_bytes = size_of(files), .last_used = latest_time(files)};
-  if (const auto label = label_text(store, id); label && spells(*label, id)) {
+  if (const auto label = try_read_file(store.label(id)); label && Fingerprint::id_of(*label) == id) {
     summary.fingerprint = Fingerprint::parse(*label);
   }
   Catalogue catalogue(store, id);
@@ -76,7 +66,7 @@ void verify_cache(const Store& store, const std::string& id, bool repair, Verifi
   if (repair) catalogue.repair();
 
   const Descriptor opened = open_if_there(store.label(id));
-  if (const auto label = label_text(store, id); label && !spells(*label, id)) {
+  if (const auto label = try_read_file(store.label(id)); label && Fingerprint::id_of(*label) != id) {
     found.damage.emplace(store.label(id), "it is not the fingerprint that its folder is named for");
     if (repair) store.set_aside(store.label(id), opened);
   }
