@@ -14,6 +14,13 @@ class Sharing : public CacheNodes {
  protected:
   Receipt share(const Fingerprint& fingerprint = {}) const { return share_entries(cluster_, cache(), fingerprint); }
 
+  /// A file that is received is a new one, even where it has the name and content of the old.
+  std::map<std::string, ino_t> inodes_of(const Files& files) const {
+    std::map<std::string, ino_t> inodes;
+    for (const auto& [name, content] : files) inodes[name] = inode_of(root_ / name);
+    return inodes;
+  }
+
   static Files work_of(int rank, size_t size = 100) {
     return {{fmt::format("inductor/ab/c{}.so", rank), library(noise(size, rank))},
             {fmt::format("triton/K{}/a.cubin", rank), "code"},
@@ -30,12 +37,12 @@ class Sharing : public CacheNodes {
 TEST_F(Sharing, EveryNodeGetsEverythingOnce) {
   constexpr size_t kSeveralFrames = 4'500'000;
   compile(work_of(rank_, kSeveralFrames));
-  const Receipt receipt = share();
-  EXPECT_EQ(receipt.error, "");
-  EXPECT_EQ(receipt.entries, 2 * last_);
-  EXPECT_EQ(receipt.files, 3 * last_);
-  EXPECT_TRUE(files_in(root_) == work_of_all(kSeveralFrames));
-  EXPECT_EQ(share().entries, 0);
+  EXPECT_EQ(share().error, "");
+  const Files held = files_in(root_);
+  EXPECT_TRUE(held == work_of_all(kSeveralFrames));
+  const auto before = inodes_of(held);
+  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(inodes_of(held), before);
 }
 
 TEST_F(Sharing, ANodeReceivesOnlyWhatItLacks) {
@@ -47,7 +54,9 @@ TEST_F(Sharing, ANodeReceivesOnlyWhatItLacks) {
     if (((holders >> rank_) & 1) != 0) mine[name] = name;
   }
   compile(mine);
-  EXPECT_EQ(share().entries, all.size() - mine.size());
+  const auto before = inodes_of(mine);
+  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(inodes_of(mine), before);
   EXPECT_EQ(files_in(root_), all);
 }
 
@@ -55,19 +64,13 @@ TEST_F(Sharing, TwoBuildsOfAnEntryAreNeverMixed) {
   const auto build = [](int rank) { return Files{{fmt::format("triton/K/{}.cubin", rank), "code"}}; };
   const bool builds = rank_ < 2;
   if (builds) compile(build(rank_));
-  EXPECT_EQ(share().entries, builds ? 0 : 1);
+  EXPECT_EQ(share().error, "");
   EXPECT_EQ(files_in(root_), build(builds ? rank_ : 0));
 }
 
 TEST_F(Sharing, TheNewestRewriteSpreads) {
   compile({{"listed/TOOL/index", "old"}});
-  if (rank_ == last_) {
-    StagedCache view(cache());
-    const fs::path index = view.folders().back().staged / "index";
-    replace_file(index, "new");
-    fs::last_write_time(index, fs::last_write_time(index) + std::chrono::hours(1));
-    view.install();
-  }
+  if (rank_ == last_) rewrite("listed/TOOL/index", "new");
   EXPECT_EQ(share().error, "");
   EXPECT_EQ(read_file(root_ / "listed/TOOL/index"), "new");
 }

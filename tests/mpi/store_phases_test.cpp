@@ -117,13 +117,7 @@ TEST_F(StorePhases, ANodeKeepsItsOwnSoundBuild) {
 TEST_F(StorePhases, ARewriteReachesTheStoreAndThenEveryNode) {
   compile({{"listed/TOOL/index", "old"}});
   const std::string first = publish();
-  if (rank_ == last_) {
-    StagedCache view(cache());
-    const fs::path index = view.folders().back().staged / "index";
-    replace_file(index, "new");
-    fs::last_write_time(index, fs::last_write_time(index) + std::chrono::hours(1));
-    view.install();
-  }
+  if (rank_ == last_) rewrite("listed/TOOL/index", "new");
   const std::string second = publish();
   const RestoreResult restored = restore();
   EXPECT_EQ(read_file(root_ / "listed/TOOL/index"), "new");

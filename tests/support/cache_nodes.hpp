@@ -28,6 +28,15 @@ class CacheNodes : public testing::Test {
     view.install();
   }
 
+  /// Changes a file in a rehearsal, at a time later than that of any other node's copy.
+  void rewrite(const std::string& name, const std::string& content) const {
+    StagedCache view(cache());
+    const fs::path file = view.folders().front().staged.parent_path() / name;
+    replace_file(file, content);
+    fs::last_write_time(file, fs::last_write_time(file) + std::chrono::hours(1));
+    view.install();
+  }
+
   const Communicator world_ = Communicator::world();
   const int rank_ = world_.rank();
   const int last_ = world_.size() - 1;

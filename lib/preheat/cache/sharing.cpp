@@ -7,8 +7,7 @@ namespace preheat {
 namespace {
 
 /// Returns whether this node could send all that it had offered.
-bool share_once(const Communicator& group, const LocalCache& cache, Scrutiny scrutiny, Receipt& receipt,
-                FirstError& error) {
+bool share_once(const Communicator& group, const LocalCache& cache, Scrutiny scrutiny, FirstError& error) {
   Survey survey;
   error.attempt([&] {
     cache.prepare();
@@ -25,13 +24,7 @@ bool share_once(const Communicator& group, const LocalCache& cache, Scrutiny scr
   FirstError read_error;
   deliver(group, census.offers(), wanted, {read, read_error}, {installer, error});
   if (!error.failed()) error = read_error;
-  error.attempt([&] {
-    for (const Entry& entry : installer.commit(survey)) {
-      receipt.entries += 1;
-      receipt.files += std::ssize(entry.files);
-      receipt.bytes += static_cast<int64_t>(entry.size());
-    }
-  });
+  error.attempt([&] { installer.commit(survey); });
   return sent_all;
 }
 
@@ -44,7 +37,7 @@ Receipt share_entries(const Cluster& cluster, const LocalCache& cache, const Fin
     FirstError error;
     Scrutiny scrutiny = Scrutiny::changes;
     for (int round = 0; round < kDeliveryRounds && group.size() > 1; ++round) {
-      const bool sent_all = share_once(group, cache, scrutiny, receipt, error);
+      const bool sent_all = share_once(group, cache, scrutiny, error);
       if (group.all(sent_all)) break;
       if (!sent_all) scrutiny = Scrutiny::every_byte;
     }

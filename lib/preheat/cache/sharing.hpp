@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 
 #include "preheat/cache/fingerprint.hpp"
@@ -9,11 +8,8 @@
 
 namespace preheat {
 
-/// What a node received. Only its leader's is filled in, so that sums over ranks count each node once.
+/// How the sharing went on a node. Only its leader's is filled in.
 struct Receipt {
-  int64_t entries = 0;
-  int64_t files = 0;
-  int64_t bytes = 0;
   std::string error;  ///< What went wrong on this node's own disk; empty if nothing did.
 };
 
