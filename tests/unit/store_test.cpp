@@ -148,6 +148,27 @@ TEST_F(StoreTest, CompactionKeepsTheNewestBuildOfEverything) {
   EXPECT_EQ(unpack(), expected);
 }
 
+TEST_F(StoreTest, CompactionRewritesAPackThatIsMostlySuperseded) {
+  const fs::path wasteful = pack({{"cuda/index", noise(2 * kBlockSize, 1)}, {"cuda/kept", "kept"}}, kOne, 1);
+  Catalogue(store_, kOne.id()).compact();
+  EXPECT_TRUE(fs::exists(wasteful));
+  pack({{"cuda/index", "new"}}, kOne, 2);
+  Catalogue(store_, kOne.id()).compact();
+  EXPECT_FALSE(fs::exists(wasteful));
+  EXPECT_EQ(unpack(), Files({{"cuda/index", "new"}, {"cuda/kept", "kept"}}));
+}
+
+TEST_F(StoreTest, AFullPackIsClosedAndTheNextBegun) {
+  constexpr int kFull = 100'000;
+  Files files;
+  for (int number = 0; number <= kFull; ++number) files["cuda/" + std::to_string(number)] = "x";
+  pack(files);
+  const Verification found = verify_store(store_, false);
+  EXPECT_EQ(found.packs, 2);
+  EXPECT_EQ(found.entries, kFull + 1);
+  EXPECT_THAT(found.damage, IsEmpty());
+}
+
 TEST_F(StoreTest, TrimsByAgeOfUse) {
   age(pack({{"cuda/a", "a"}}, kOne).parent_path(), 100h);
   age(pack({{"cuda/b", "b"}}, kTwo).parent_path(), 100h);
