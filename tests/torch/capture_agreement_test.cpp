@@ -63,6 +63,15 @@ TEST_F(Toy, ReorderedCollectivesFail) {
   expect_caught("graph collectives", "graph 'backward' {tokens: 4}", "meets an all-reduce", true);
 }
 
+TEST_F(Toy, ARingOfAnySizePasses) {
+  toy.backward = [&](const GraphKey&) {
+    const int size = rank.dp().size();
+    const int own = rank.dp().rank();
+    rank.dp().exchange({{toy.hidden, (own + 1) % size}}, {{toy.total, (own + size - 1) % size}});
+  };
+  EXPECT_NO_THROW(toy.graphs.warm_up(toy.training));
+}
+
 TEST_F(Toy, AGraphThatOneRankRunsAtAnotherKeyFails) {
   if (is_last()) toy.key_for_backward = [](const Step&) { return GraphKey{{"tokens", 4}}; };
   expect_caught("graph key", "graph 'backward' {tokens: 4}", "is run in step 5, whose key is {tokens: 6}");

@@ -22,11 +22,13 @@ using Meeting = std::vector<Party>;
 struct Meetings {
   explicit Meetings(const std::vector<Traffic>& by_rank) : of_call(by_rank.size()) {
     for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
-      std::map<std::string_view, size_t> turns;
+      // Receives count their own turns, since a rank that sends to itself is at both ends of that channel.
+      std::map<std::pair<std::string_view, bool>, size_t> turns;
       for (size_t call = 0; call < by_rank[rank].size(); ++call) {
         std::vector<const Meeting*>& joined = of_call[rank].emplace_back();
         for (const TrafficLeg& leg : by_rank[rank][call]) {
-          Meeting& meeting = all[{leg.channel, turns[leg.channel]++}];
+          const size_t turn = turns[{leg.channel, leg.role == TrafficLeg::Role::receiver}]++;
+          Meeting& meeting = all[{leg.channel, turn}];
           meeting.push_back({rank, call, &leg});
           joined.push_back(&meeting);
         }

@@ -44,6 +44,16 @@ TEST(ConflictingCalls, AnOrderThatDeadlocksAcrossGroupsIsFound) {
   EXPECT_THAT(conflicting_calls({{{a[0], b[0]}}, {{b[0], a[0]}}}), IsEmpty()) << "legs of one call start together";
 }
 
+TEST(ConflictingCalls, ARankMaySendToItselfWithinOneCall) {
+  const TrafficLeg send{.channel = "0 to 0", .parties = 2, .operation = "a transfer", .role = TrafficLeg::Role::sender};
+  TrafficLeg receive = send;
+  receive.role = TrafficLeg::Role::receiver;
+  const auto alone = [](const Traffic& traffic) { return conflicting_calls(std::vector<Traffic>(1, traffic)); };
+  EXPECT_THAT(alone({TrafficCall{send, receive}}), IsEmpty());
+  EXPECT_THAT(alone({TrafficCall{send}, TrafficCall{receive}}), ElementsAre(Key(0)));
+  EXPECT_THAT(alone({TrafficCall{send, send}}), ElementsAre(Key(0)));
+}
+
 TEST(DamagedResults, TheOddResultIsAtFault) {
   EXPECT_THAT(damaged_results({{reduced(2, 1, 9)}, {reduced(2, 2, 9)}}), IsEmpty());
   EXPECT_THAT(damaged_results({{reduced(3, 1, 9)}, {reduced(3, 2, 8)}, {reduced(3, 3, 9)}}), ElementsAre(Key(1)));
