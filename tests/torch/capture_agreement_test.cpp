@@ -52,6 +52,13 @@ TEST_F(Toy, AnExtraCollectiveInTheCaptureAloneFails) {
   expect_caught("graph collectives", "graph 'update'", "in the capture, but was nothing in the eager run");
 }
 
+TEST_F(Toy, ARankThatNeverCallsItsGroupIsTheOneAtFault) {
+  if (world_size() < 4) GTEST_SKIP() << "needs a majority";
+  toy.training.step = [&](const Step& step) { toy.graphs.run("backward", step.key); };
+  if (is_last()) toy.backward = [](const GraphKey&) {};
+  expect_caught("graph collectives", "graph 'backward' {tokens: 4}", "but not by this one");
+}
+
 TEST_F(Toy, ReorderedCollectivesFail) {
   if (world_size() == 1) GTEST_SKIP() << "needs peers";
   if (is_last()) {

@@ -4,11 +4,15 @@
 
 namespace preheat {
 
+std::string group_name(Axis axis, const std::vector<int>& members) {
+  return fmt::format("the {} group of rank {}", name(axis), members.front());
+}
+
 AxisGroups::AxisGroups(const Cluster& cluster, Device& device, const std::function<void()>& before_call) {
   for (const Axis axis : kAxes) {
-    const int first = cluster.grid().group(cluster.rank(), axis).front();
     connections_.push_back(device.connect_all(cluster.group(axis)));
-    groups_.emplace_back(fmt::format("the {} group of rank {}", name(axis), first), connections_.back(), before_call);
+    groups_.emplace_back(group_name(axis, cluster.grid().group(cluster.rank(), axis)), connections_.back(),
+                         before_call);
   }
 }
 

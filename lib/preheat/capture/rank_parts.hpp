@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "preheat/capture/device_scope.hpp"
@@ -10,6 +11,9 @@
 #include "preheat/plan/step_schedule.hpp"
 
 namespace preheat {
+
+/// "the tp group of rank 0", after the group's first rank.
+std::string group_name(Axis axis, const std::vector<int>& members);
 
 /// A rank's group on each axis.
 class AxisGroups {

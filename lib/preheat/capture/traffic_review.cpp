@@ -79,17 +79,18 @@ Party likeliest_extra(const Meetings& meetings, const Party& last) {
 }
 
 /// Not all the ranks of the channel come to this meeting. The fewer side is at fault, as far as it is known.
-void blame_absence(const Meetings& meetings, const Meeting& meeting, const Party& own, RankProblems& problems) {
-  const Meeting& first = meetings.all.at({own.leg->channel, 0});
+void blame_absence(const Meetings& meetings, const Meeting& meeting, const Party& own, const GroupMembers& groups,
+                   RankProblems& problems) {
+  const auto group = groups.find(own.leg->channel);
   const auto count = fmt::format("is made by {} of its {} ranks", meeting.size(), own.leg->parties);
-  if (2 * std::ssize(meeting) <= own.leg->parties || first.size() == meeting.size()) {
+  if (2 * std::ssize(meeting) <= own.leg->parties || group == groups.end()) {
     const Party extra = likeliest_extra(meetings, own);
     problems[own.rank] = describe(extra) + (extra.leg == own.leg ? " " : " begins to run ahead, until a call ") + count;
     return;
   }
-  for (const Party& member : first) {
-    if (std::ranges::count(meeting, member.rank, &Party::rank) > 0) continue;
-    problems.try_emplace(member.rank, fmt::format("{} {}, but not by this one", describe(own), count));
+  for (const int member : group->second) {
+    if (std::ranges::count(meeting, member, &Party::rank) > 0) continue;
+    problems.try_emplace(member, fmt::format("{} {}, but not by this one", describe(own), count));
   }
 }
 
@@ -135,7 +136,7 @@ RankProblems damage(const Meeting& meeting) {
 
 }  // namespace
 
-RankProblems conflicting_calls(const std::vector<Traffic>& by_rank) {
+RankProblems conflicting_calls(const std::vector<Traffic>& by_rank, const GroupMembers& groups) {
   const Meetings meetings(by_rank);
   std::vector<size_t> next(by_rank.size());
   const auto arrived = [&](const Meeting* meeting) {
@@ -161,7 +162,7 @@ RankProblems conflicting_calls(const std::vector<Traffic>& by_rank) {
     for (const Meeting* meeting : meetings.of_call[rank][next[rank]]) {
       const Party& own = *std::ranges::find(*meeting, rank, &Party::rank);
       if (std::ssize(*meeting) != own.leg->parties) {
-        blame_absence(meetings, *meeting, own, unanswered);
+        blame_absence(meetings, *meeting, own, groups, unanswered);
       } else if (!arrived(meeting)) {
         deadlocked[rank] = describe(own) + " would wait for ranks that order their calls differently";
       }

@@ -18,7 +18,15 @@ void Warmup::vote(const std::string& check, const std::optional<Symptom>& sympto
 
 void Warmup::vote_on_calls(const Traffic& traffic) const {
   rank.renew_deadline();
-  const std::optional<std::string> conflict = review_traffic(rank.cluster.world(), traffic, conflicting_calls);
+  const auto review = [this](const std::vector<Traffic>& by_rank) {
+    GroupMembers groups;
+    for (const Axis axis : kAxes) {
+      for (const std::vector<int>& members : rank.cluster.grid().groups(axis))
+        groups[group_name(axis, members)] = members;
+    }
+    return conflicting_calls(by_rank, groups);
+  };
+  const std::optional<std::string> conflict = review_traffic(rank.cluster.world(), traffic, review);
   vote(kCollectivesCheck, conflict ? std::optional(Symptom{*conflict}) : std::nullopt);
 }
 

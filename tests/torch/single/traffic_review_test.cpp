@@ -32,7 +32,10 @@ TEST(ConflictingCalls, ACallThatNobodyAnswersIsToldFromThoseBehindIt) {
 
 TEST(ConflictingCalls, TheOneRankThatLeavesACallOutIsAtFault) {
   const TrafficCall sum = call("dp", 3);
-  EXPECT_THAT(conflicting_calls({{sum, sum}, {sum}, {sum, sum}}), ElementsAre(Pair(1, HasSubstr("not by this one"))));
+  const GroupMembers groups = {{"dp", {0, 1, 2}}};
+  const auto second_rank = ElementsAre(Pair(1, HasSubstr("not by this one")));
+  EXPECT_THAT(conflicting_calls({{sum, sum}, {sum}, {sum, sum}}, groups), second_rank);
+  EXPECT_THAT(conflicting_calls({{sum}, {}, {sum}}, groups), second_rank);
 }
 
 TEST(ConflictingCalls, AnOrderThatDeadlocksAcrossGroupsIsFound) {
