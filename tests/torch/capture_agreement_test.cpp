@@ -95,6 +95,16 @@ TEST_F(ToyWithItsOwnKeys, FailsBeforeAnyStep) {
   EXPECT_EQ(toy.bodies_run, 0);
 }
 
+class ToyWithItsOwnLength : public Toy {
+ protected:
+  ToyWithItsOwnLength() : Toy(toy_config(6, Communicator::world().rank() + 1 == world_size() ? 9 : 5)) {}
+};
+
+TEST_F(ToyWithItsOwnLength, FailsThoughTheWarmupsStepsAreTheSame) {
+  if (world_size() == 1) GTEST_SKIP() << "needs peers";
+  expect_caught("graph key", "steps with key {tokens: 6}", "a segment of 9 steps", true);
+}
+
 TEST_F(Toy, ACaptureWithAGatherInFlightFails) {
   if (is_last()) toy.training.flush = nullptr;
   expect_caught("graph capture", "graph 'forward' {tokens: 4}",

@@ -5,9 +5,9 @@
 
 namespace preheat {
 
-inline std::string toy_config(int second_tokens = 6) {
-  return fmt::format("capture: {{segments: [{{steps: 5, key: {{tokens: 4}}}}, {{steps: 5, key: {{tokens: {}}}}}]}}",
-                     second_tokens);
+inline std::string toy_config(int second_tokens = 6, int second_steps = 5) {
+  return fmt::format("capture: {{segments: [{{steps: 5, key: {{tokens: 4}}}}, {{steps: {}, key: {{tokens: {}}}}}]}}",
+                     second_steps, second_tokens);
 }
 
 inline auto FailsWith(const std::string& text) {

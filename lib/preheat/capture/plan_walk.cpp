@@ -1,6 +1,7 @@
 #include "preheat/capture/plan_walk.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -39,21 +40,34 @@ class PlanWalk {
     return graphs;
   }
 
-  std::string describe_position(size_t position) const {
-    if (position >= plan_.steps.size()) return "the end of the warmup";
-    const Step step = schedule_.warmup_step(position);
-    return fmt::format("step {} with key {} and {} of at most {} microbatches{}", step.number, key_text(step.key),
-                       step.microbatches, schedule_.most_microbatches(),
-                       position == plan_.fp8_capture_at ? ", after the FP8 capture" : "");
+  /// The warmup's steps, by position, and then all that decides the run's other steps.
+  std::vector<std::string> describe_plan() const {
+    std::vector<std::string> items;
+    for (size_t position = 0; position < plan_.steps.size(); ++position) {
+      const Step step = schedule_.warmup_step(position);
+      items.push_back(fmt::format("step {} with key {} and {} of at most {} microbatches{}", step.number,
+                                  key_text(step.key), step.microbatches, schedule_.most_microbatches(),
+                                  position == plan_.fp8_capture_at ? ", after the FP8 capture" : ""));
+    }
+    items.emplace_back("the end of the warmup");
+    for (const KeySegment& segment : schedule_.segments()) {
+      items.push_back(fmt::format("a segment of {} steps with key {}", segment.steps, key_text(segment.key)));
+    }
+    items.emplace_back("no more segments");
+    items.push_back(fmt::format("a ramp of {} steps", schedule_.ramp_steps()));
+    return items;
   }
 
-  /// Ranks with different plans would not even hold the same votes.
+  /// Ranks with different plans would not even hold the same votes, or would part ways in the middle of the run.
   void agree_on_plan() const {
     warmup_.rank.renew_deadline();
-    const auto longest = static_cast<size_t>(world_.all_reduce(std::ssize(plan_.steps), Reduction::max));
-    for (size_t position = 0; position < longest; ++position) {
-      const std::string own = describe_position(position);
-      if (world_.all(world_.broadcast(own, 0) == own)) continue;
+    const auto agreed = [this](const std::string& text) { return world_.all(world_.broadcast(text, 0) == text); };
+    const std::vector<std::string> items = describe_plan();
+    if (agreed(fmt::to_string(fmt::join(items, "\n")))) return;
+    // No list is the start of another, so the vote throws before any rank comes to the end of its own.
+    for (size_t position = 0; position < items.size(); ++position) {
+      const std::string& own = items[position];
+      if (agreed(own)) continue;
       const std::vector<std::string> all = world_.all_gather(own);
       const auto other = std::ranges::find_if(all, [&](const std::string& text) { return text != own; });
       const auto graphs = position < plan_.steps.size()

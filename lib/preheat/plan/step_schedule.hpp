@@ -17,6 +17,8 @@ class StepSchedule {
   StepSchedule(const CaptureConfig& capture, const BatchConfig& batch, int dp);
 
   const CapturePlan& plan() const { return plan_; }
+  const std::vector<KeySegment>& segments() const { return capture_.segments; }
+  int64_t ramp_steps() const { return ramp_.warmup_steps(); }
   int64_t length() const { return ends_.back(); }
   int64_t most_microbatches() const { return ramp_.max_accumulation(); }
 
