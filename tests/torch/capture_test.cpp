@@ -187,6 +187,8 @@ TEST(TrainingRank, RefusesOnAllRanksAConfigThatOneCannotUse) {
               Refuses(where + "--set: capture.base_steps has 7"));
   EXPECT_THAT([&] { TrainingRank("", {keys, last ? "parallel.tp=2" : "parallel.tp=1"}); },
               Refuses(where + "the parallel section is not that of rank 0"));
+  EXPECT_THAT([&] { TrainingRank("", {keys, last ? "device=cpu" : "device=auto"}); },
+              Refuses(where + "the device setting is not that of rank 0"));
 }
 
 }  // namespace

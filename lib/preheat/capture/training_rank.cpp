@@ -14,6 +14,11 @@ namespace preheat {
 class MpiLifetime {
  public:
   MpiLifetime() {
+    int ended = 0;
+    MPI_Finalized(&ended);
+    if (ended != 0) {
+      throw UsageError("MPI has ended, and cannot start again; for several TrainingRanks in turn, start MPI yourself");
+    }
     int started = 0;
     MPI_Initialized(&started);
     owned_ = started == 0;
@@ -59,9 +64,13 @@ Config read_trainer_config(const Communicator& world, const fs::path& file, cons
     refusal = config.locate(error);
   }
   share_refusal(world, refusal);
-  const std::string layout = nlohmann::json(config.parallel).dump();
-  const bool same = world.broadcast(layout, 0) == layout;
-  share_refusal(world, same ? "" : "the parallel section is not that of rank 0; give all ranks the same one");
+  // These two decide which collectives come next.
+  const auto require_same = [&](const std::string& what, const nlohmann::json& value) {
+    const bool same = world.broadcast(value.dump(), 0) == value.dump();
+    share_refusal(world, same ? "" : what + " is not that of rank 0; give all ranks the same one");
+  };
+  require_same("the parallel section", config.parallel);
+  require_same("the device setting", static_cast<int>(config.device));
   return config;
 }
 
