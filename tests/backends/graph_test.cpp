@@ -157,6 +157,20 @@ TEST(CpuGraph, AnOutputHasNoValuesBeforeItsFirstReplay) {
   EXPECT_TRUE(output.equal(at::full({3}, 11.0)));
 }
 
+TEST(CpuGraph, IndicesThatACollectiveHasYetToGiveDoNotFailTheCapture) {
+  const auto graph = make_graph(at::kCPU);
+  const at::Tensor table = at::arange(3.0);
+  const at::Tensor rows = at::full({2}, 99, at::kLong);
+  at::Tensor output;
+  graph->capture([&] {
+    graph->enqueue({{}, {rows}, [](at::TensorList, at::TensorList writes) { writes[0].fill_(2); }});
+    output = table.index_select(0, rows);
+  });
+  EXPECT_TRUE(rows.equal(at::full_like(rows, 99)));
+  graph->replay();
+  EXPECT_TRUE(output.equal(at::full({2}, 2.0)));
+}
+
 TEST(CpuGraph, ATemporaryHasMemoryOnlyWhileItIsNeeded) {
   const auto graph = make_graph(at::kCPU);
   c10::Storage early;

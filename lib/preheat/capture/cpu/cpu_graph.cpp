@@ -84,9 +84,16 @@ class CpuGraph : public Graph {
   }
 
   void enqueue(OutsideWork work) override {
+    const std::vector<at::Tensor> read = work.reads;
     for (at::Tensor& tensor : work.reads) tensor = pin(tensor, "a collective");
     for (at::Tensor& tensor : work.writes) {
       memory_.note_write(tensor);
+      // The work does not run now, but the next operators do, and may take these integers as indices.
+      const auto same = [&](const at::Tensor& other) { return other.is_same(tensor); };
+      if (!tensor.is_floating_point() && std::ranges::none_of(read, same)) {
+        const c10::impl::ExcludeDispatchKeyGuard unrecorded(kRecorderKey);
+        tensor.variable_data().zero_();
+      }
       tensor = pin(tensor, "a collective");
     }
     nodes_.emplace_back(std::move(work));
