@@ -59,6 +59,12 @@ TEST(ModelPlan, MemoryCoversTheWeightsButNotTheWholeUnshardedModel) {
   EXPECT_LT(stage_memory(model, {8, 1, 128}, grid, 0), parameters);
 }
 
+TEST(ModelPlan, MemoryCoversTheTokensOfAStep) {
+  const Config config = config_from("batch: {total_tokens: 1e15}\ncapture: {segments: [{steps: 2, key: {n: 1}}]}");
+  const RankGrid grid(config.parallel, 1);
+  EXPECT_GT(capture_memory(ModelConfig(), plan_model_run(config.capture, config.batch, grid), grid, 0), 8e15);
+}
+
 /// Runs all ranks' ticks together. Each pass must have its input, and each send its receive in the same tick.
 void play_schedule(int pp, int virtual_stages, int64_t microbatches) {
   const RankGrid grid({.pp = pp, .virtual_stages = virtual_stages}, pp);

@@ -78,13 +78,14 @@ double stage_memory(const ModelConfig& model, const StepShape& shape, const Rank
 double capture_memory(const ModelConfig& model, const ModelRun& run, const RankGrid& grid, int rank) {
   const bool fp8 = run.capture.fp8_exact_scale_calls.has_value();
   const int64_t microbatches = BatchRamp(run.batch, grid.size(Axis::dp)).max_accumulation();
-  // Every key's graphs keep their activations, and an eager step needs as much again.
+  // Every key's graphs keep their activations, and an eager step needs as much again, and all of its token ids.
   double graphs = 0;
   double eager = 0;
   for (const auto& [key, shape] : run.shapes) {
     const double activations = activation_bytes(model, shape, microbatches, fp8, grid, rank);
     graphs += activations;
-    eager = std::max(eager, activations);
+    const double ids = sizeof(int64_t) * real(microbatches) * real(shape.micro_batch) * real(shape.seq_len + 1);
+    eager = std::max(eager, activations + ids);
   }
   // A weight, its gradient and its FP8 copy; and a replica's share of a master copy and two moments.
   const double state = 2 * element_bytes(model) + (fp8 ? 1 : 0) + 3 * kFloatBytes / grid.size(Axis::dp);

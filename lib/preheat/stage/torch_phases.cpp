@@ -38,11 +38,12 @@ bool fits_in_memory(const PhaseContext& context, double own_bytes) {
   if (fits) {
     context.journal.fail("model memory", "the model does not fit on another node", Fault::consequence);
   } else {
-    context.journal.fail("model memory",
-                         fmt::format("the ranks on {} need about {:.1f} GB, but {:.1f} GB are available; lower "
-                                     "model.layers or a microbatch's tokens, or put fewer ranks on a node",
-                                     context.cluster.host(), needed / 1e9, available / 1e9),
-                         Fault::usage);
+    context.journal.fail(
+        "model memory",
+        fmt::format("the ranks on {} need about {:.1f} GB, but {:.1f} GB are available; lower "
+                    "model.layers, a microbatch's tokens or batch.total_tokens, or put fewer ranks on a node",
+                    context.cluster.host(), needed / 1e9, available / 1e9),
+        Fault::usage);
   }
   return false;
 }
