@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <limits>
-#include <map>
+
+#include "preheat/health/majority.hpp"
 
 namespace preheat {
 
@@ -25,13 +25,10 @@ std::optional<Cause> agree_on_cause(const Communicator& world, Journal& journal,
 }
 
 std::vector<size_t> odd_ones_out(const std::vector<std::string>& values) {
-  std::map<std::string_view, int> counts;
-  int most = 0;
-  for (const std::string& value : values) most = std::max(most, ++counts[value]);
-  const bool tie = std::ranges::count_if(counts, [&](const auto& count) { return count.second == most; }) > 1;
+  const Majority usual = find_majority(values);
   std::vector<size_t> odd;
   for (size_t i = 0; i < values.size(); ++i) {
-    if (tie || counts[values[i]] < most) odd.push_back(i);
+    if (usual.tied || values[i] != usual.value) odd.push_back(i);
   }
   return odd;
 }

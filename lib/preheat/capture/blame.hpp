@@ -28,6 +28,7 @@ std::optional<Cause> agree_on_cause(const Communicator& world, Journal& journal,
                                     const std::optional<Symptom>& symptom);
 
 /// The places of the values that differ from the most common one; all places if several are the most common.
+/// `values` must not be empty.
 std::vector<size_t> odd_ones_out(const std::vector<std::string>& values);
 
 }  // namespace preheat
