@@ -28,4 +28,5 @@ add_test(NAME example_trainer COMMAND ${MPIEXEC_EXECUTABLE} --oversubscribe -n 2
   ${PROJECT_SOURCE_DIR}/examples/trainer/trainer.yaml)
 set_tests_properties(example_trainer PROPERTIES
   PASS_REGULAR_EXPRESSION "proved 4 graphs.*step 0: [^\n]*loss 3\\..*step 59: [^\n]*loss 0\\.0.*trained 60 steps"
+  FAIL_REGULAR_EXPRESSION "non-zero|exited on signal|exiting improperly"  # with a pass pattern, CTest ignores the status
   TIMEOUT 600 ENVIRONMENT "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMP_NUM_THREADS=1")
