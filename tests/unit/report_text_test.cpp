@@ -9,7 +9,6 @@ namespace preheat {
 namespace {
 
 using testing::HasSubstr;
-using testing::Not;
 
 Report passing_report(int world) {
   Report report{.verdict = Verdict::pass, .exit_code = kExitPassed, .phases = {{Phase::setup, Status::pass, 1.25}}};
@@ -54,8 +53,8 @@ TEST(ReportText, StaysShortWhenHundredsFailEachInItsOwnWay) {
 
 TEST(ReportText, AJobsOutputCannotSteerTheTerminal) {
   Report report = passing_report(1);
-  report.culprits.push_back({0, "n1", Phase::compile, "\033[2J", "\033]0;title\a"});
-  EXPECT_THAT(render_text(report), Not(HasSubstr("\033")));
+  report.culprits.push_back({0, "n1", Phase::compile, "\033[2J \302\2332J 5 \302\265s", "\033]0;title\a"});
+  EXPECT_THAT(render_text(report), HasSubstr("in compile: ?[2J ?2J 5 \302\265s\n    | ?]0;title?\n"));
 }
 
 TEST(ReportJson, ReadsBackWhole) {
@@ -75,6 +74,11 @@ TEST(Progress, FoldsRanksThatDoTheSame) {
         {.rank = rank, .phases = {{Phase::compile}}, .activity = rank < 5 ? "replay: done" : "replay: graph 3"});
   }
   EXPECT_EQ(describe_progress(records), "compile: replay: done (ranks 0-4), replay: graph 3 (rank 5)");
+}
+
+TEST(Progress, ANameFromTheJobCannotSteerTheTerminal) {
+  const RankRecord record{.phases = {{Phase::compile}}, .activity = "\033[2J\rx\n"};
+  EXPECT_EQ(describe_progress({record}), "compile: ?[2J?x?");
 }
 
 }  // namespace

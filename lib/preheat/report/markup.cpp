@@ -26,4 +26,17 @@ std::string escaped(const std::string& raw) {
   return result;
 }
 
+std::string printable(std::string_view raw, std::string_view kept) {
+  std::string result;
+  while (!raw.empty()) {
+    const auto letter = static_cast<unsigned char>(raw.front());
+    // U+0080 to U+009F, of which one does the work of ESC [.
+    const bool wide_control = letter == 0xc2 && raw.size() > 1 && (static_cast<unsigned char>(raw[1]) & 0xe0) == 0x80;
+    const bool control = (letter < ' ' || letter == 0x7f) && kept.find(raw.front()) == std::string_view::npos;
+    result += control || wide_control ? '?' : raw.front();
+    raw.remove_prefix(wide_control ? 2 : 1);
+  }
+  return result;
+}
+
 }  // namespace preheat

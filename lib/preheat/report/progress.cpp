@@ -6,6 +6,7 @@
 #include <map>
 
 #include "preheat/report/folding.hpp"
+#include "preheat/report/markup.hpp"
 
 namespace preheat {
 namespace {
@@ -38,7 +39,7 @@ std::string describe_progress(const std::vector<RankRecord>& records) {
   size_t shown = 0;
   for (const auto& [activity, ranks] : ranks_by_activity) {
     if (++shown > kMostActivities) return text + ", ...";
-    text += fmt::format("{} {}", shown == 1 ? ":" : ",", activity);
+    text += fmt::format("{} {}", shown == 1 ? ":" : ",", printable(activity));
     if (ranks_by_activity.size() > 1) text += fmt::format(" ({})", fold_ranks(ranks));
   }
   return text;

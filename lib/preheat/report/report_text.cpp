@@ -6,6 +6,7 @@
 #include <span>
 
 #include "preheat/report/folding.hpp"
+#include "preheat/report/markup.hpp"
 #include "preheat/report/names.hpp"
 #include "preheat/report/report.hpp"
 #include "preheat/report/watched_job.hpp"
@@ -48,14 +49,6 @@ class Folds {
   std::map<std::string, size_t> index_;
   std::vector<Fold> folds_;
 };
-
-/// A job's output must not be able to steer the terminal.
-std::string printable(std::string text) {
-  std::ranges::replace_if(
-      text, [](unsigned char letter) { return (letter < ' ' && letter != '\n' && letter != '\t') || letter == 0x7f; },
-      '?');
-  return text;
-}
 
 std::string indented(const std::string& lines) {
   std::string text = "    | ";
@@ -169,7 +162,7 @@ std::string render_text(const Report& report) {
   if (!refused && !report.ranks.empty()) text = phase_table(report) + '\n' + rank_table(report) + '\n';
   text += warnings(report) + render_watched_job(report) + culprits(report);
   for (const std::string& note : report.notes) text += fmt::format("{}: {}\n", refused ? "error" : "note", note);
-  return printable(text + last_line(report));
+  return printable(text + last_line(report), "\t\n");
 }
 
 }  // namespace preheat
