@@ -72,6 +72,14 @@ TEST_F(Judge, ARankThatWasKilledAfterASignalIsNotBlamed) {
   EXPECT_FALSE(cluster_is_healthy(judge(records_)));
 }
 
+TEST_F(Judge, ChildrenThatWereSignalledWithTheirRanksAreNotBlamedButAFailedNodeCheckIs) {
+  end({0, 1, 2, 3, 4, 5}, Ending::signalled, 101);
+  fail(0, Phase::compile);
+  fail(2, Phase::gemm);
+  fail(4, Phase::health);
+  EXPECT_THAT(culprits(), ElementsAre(4));
+}
+
 TEST_F(Judge, AKillThatLeavesNoWordBlamesNoOne) {
   EXPECT_THAT(culprits(), IsEmpty());
   EXPECT_EQ(judge(records_).exit_code, kExitLost);

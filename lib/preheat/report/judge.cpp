@@ -28,14 +28,15 @@ bool any_failure(const std::vector<RankRecord>& records, std::initializer_list<F
                              [&](const RankRecord& record) { return first_failure(record, faults) != nullptr; });
 }
 
-/// The check that makes each rank a culprit, or null. A scheduler signals a rehearsed job along with its rank, so in a
-/// run that was signalled the job's end is no one's fault.
+/// The check that makes each rank a culprit, or null. A scheduler signals a rank's children along with it, so in a
+/// run that was signalled the end of a rehearsed job, a compiler or the fallback is no one's fault.
 std::vector<const Check*> own_failures(const std::vector<RankRecord>& records) {
   const bool signalled = std::ranges::count(records, Ending::signalled, &RankRecord::ending) > 0;
   std::vector<const Check*> failures;
   for (const RankRecord& record : records) {
     const Check* check = first_failure(record, {Fault::own, Fault::timeout});
-    const bool excused = check != nullptr && signalled && check->phase == Phase::compile && check->fault == Fault::own;
+    const bool excused = check != nullptr && signalled && check->fault == Fault::own &&
+                         (check->phase == Phase::compile || check->phase == Phase::gemm);
     failures.push_back(excused ? nullptr : check);
   }
   return failures;
