@@ -259,7 +259,11 @@ def test_a_gpu_that_computes_nothing_fails_the_launch_and_a_small_one_loses_valu
     env = declared_gpu("h100")
     env["LD_PRELOAD"] = f"{source.with_suffix('.so')}:{env['LD_PRELOAD']}"
     words = gemm_words(copied, shapes=SHAPES[:1], target="auto", **{"gemm.fast": False})
+    before = cubins(kernel_cache(copied))
+    shutil.rmtree(copied.store)
     output = copied.run(words, env=env).expect(1).output
+    assert cubins(kernel_cache(copied)) == before
+    assert not any(path.is_file() for path in copied.store.rglob("*"))
     assert figures(copied, "target")[0]["sms"] == 132
     assert "too little to launch MASKED N=512 K=7168 groups=257 above M=4096" in output
     assert "3 of 3 launches gave a wrong product" in output

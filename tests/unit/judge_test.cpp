@@ -105,6 +105,15 @@ TEST_F(Judge, AFailureOfTheJobLeavesTheClusterHealthyAndOneOfANodeDoesNot) {
   EXPECT_THAT(bad_hosts(parse_report(render_json(judge(records_)))), ElementsAre("n3"));
 }
 
+TEST_F(Judge, AKernelThatFailedOnTheGpuAllowsNoColdStartButCondemnsNoHost) {
+  end({0, 1, 2, 3, 4, 5}, Ending::finished, 101);
+  fail(2, Phase::gemm);
+  EXPECT_TRUE(cluster_is_healthy(judge(records_)));
+  records_[2].checks.back().name = kLaunchCheck;
+  EXPECT_FALSE(cluster_is_healthy(judge(records_)));
+  EXPECT_THAT(bad_hosts(judge(records_)), IsEmpty());
+}
+
 TEST_F(Judge, RanksThatAreAllStuckInMpiInitAreNotBlamedButOneThatWentQuietIs) {
   for (RankRecord& record : records_) record.joined = false;
   end({0, 1, 2, 3}, Ending::stopped, 130);

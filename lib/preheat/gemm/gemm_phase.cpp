@@ -105,7 +105,7 @@ class DerivedKernels {
   }
 
   void launch() const {
-    if (!gpu_) return node_.journal.skip("launch", "this node has no GPU");
+    if (!gpu_) return node_.journal.skip(kLaunchCheck, "this node has no GPU");
     if (gpu_->target.capability != target_.capability || gpu_->target.sms != target_.sms) {
       return node_.journal.warn(
           "target", fmt::format("the kernels are for {}, but this node's GPU is {}; none was launched", target_.text(),

@@ -54,7 +54,7 @@ void launch_kernels(const GemmNode& node, const PresentGpu& gpu, const std::vect
     if (kernel.call.m <= cap) calls.push_back(kernel.call);
   }
   const Environment variables = with_stand_in(node, "forbid", node.cache_dir);
-  const nlohmann::json answer = GemmWorker(node, "launch", "launch", {{"calls", calls}}, variables).answer();
+  const nlohmann::json answer = GemmWorker(node, kLaunchCheck, "launch", {{"calls", calls}}, variables).answer();
   for (const size_t index : answer.at("too_large")) {
     lost.insert(fmt::format("{} at M={}", calls.at(index).shape.text(), calls.at(index).m));
   }
@@ -68,11 +68,13 @@ void launch_kernels(const GemmNode& node, const PresentGpu& gpu, const std::vect
                       Fault::partial);
   }
   if (const auto wrong = answer.at("wrong").get<std::vector<std::string>>(); !wrong.empty()) {
-    throw GemmFailure("launch",
-                      fmt::format("{} of {} launches gave a wrong product: {}; do not serve from {} before emptying it",
+    throw GemmFailure(kLaunchCheck,
+                      fmt::format("{} of {} launches gave a wrong product: {}; if other nodes pass, suspect this GPU; "
+                                  "if not, empty {} and run again with cache.store=none",
                                   wrong.size(), launched, wrong[0], node.cache_dir.string()));
   }
-  if (launched > 0) node.journal.pass("launch", fmt::format("{} gave the right product", counted(launched, "kernel")));
+  if (launched > 0)
+    node.journal.pass(kLaunchCheck, fmt::format("{} gave the right product", counted(launched, "kernel")));
 }
 
 }  // namespace preheat

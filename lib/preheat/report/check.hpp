@@ -17,6 +17,9 @@ enum class Fault {
   consequence,  ///< The rank only waited for a culprit, or lost its connection to one.
 };
 
+/// The check of the gemm phase that runs the cached kernels on the node's GPU.
+inline constexpr const char* kLaunchCheck = "launch";
+
 struct Check {
   Phase phase = Phase::setup;
   std::string name;

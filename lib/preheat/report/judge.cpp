@@ -111,6 +111,13 @@ Phase phase_of(const std::vector<RankRecord>& records, int rank) {
   return records[rank].run.empty() && spoke != records.end() ? spoke->phase() : records[rank].phase();
 }
 
+/// The GPU or a cached kernel is wrong. Either would harm the job, but only one is the host's fault.
+bool failed_to_launch(const RankRecord& record) {
+  return std::ranges::any_of(record.checks, [](const Check& check) {
+    return check.phase == Phase::gemm && check.status == Status::fail && check.name == kLaunchCheck;
+  });
+}
+
 /// What a scheduler needs to know: whether the job may use these nodes, and which of them it should avoid.
 void add_cluster(const std::vector<RankRecord>& records, const Losses& losses, Report& report) {
   std::set<std::string> bad;
@@ -123,7 +130,8 @@ void add_cluster(const std::vector<RankRecord>& records, const Losses& losses, R
   const bool all_signed_off = std::ranges::none_of(
       records, [](const RankRecord& record) { return record.ending == Ending::none || record.ending == Ending::died; });
   const bool healthy = all_signed_off && bad.empty() && status(Phase::health) == Status::pass &&
-                       status(Phase::stage) != Status::fail && status(Phase::capture) != Status::fail;
+                       status(Phase::stage) != Status::fail && status(Phase::capture) != Status::fail &&
+                       std::ranges::none_of(records, failed_to_launch);
   bad.erase("");
   report.fields[kHealthyField] = dump_json(healthy);
   report.fields[kBadHostsField] = dump_json(bad);

@@ -27,7 +27,8 @@ void outdate_earlier_run(const RunFolder& folder, int rank, int world);
 /// waited for.
 void await_verdict(const RunFolder& folder);
 
-/// Whether the health phase passed, every rank was accounted for, and whatever failed concerns only the job's caches.
+/// Whether the health phase passed, every rank was accounted for, and whatever failed only leaves the job's caches
+/// cold.
 bool cluster_is_healthy(const Report& report);
 /// The hosts of the culprits, apart from those at which only the job's own code failed.
 std::vector<std::string> bad_hosts(const Report& report);
