@@ -70,6 +70,13 @@ TEST_F(Page, IgnoresTheTimelinesOfAnotherRun) {
   EXPECT_THAT(page(), Not(HasSubstr("class=compiled")));
 }
 
+TEST_F(Page, PassesOverALongerRankWhoseJournalIsNotOfThisRun) {
+  rehearse(0, 1000, 20);
+  rehearse(1, 1000, 70);
+  folder_.write("ranks/1/journal.jsonl", "");
+  EXPECT_THAT(page(), HasSubstr("stage 0 <small>rank 0</small>"));
+}
+
 TEST_F(Page, TextFromLogsStaysText) {
   const std::string markup = "</pre>\"><script>alert(1)</script>\xff";
   rehearse(0, 1000, 20, R"(\"><script>)");

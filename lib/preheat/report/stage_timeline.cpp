@@ -3,6 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include <fstream>
+#include <functional>
+#include <map>
 #include <optional>
 
 #include "preheat/report/judge.hpp"
@@ -10,8 +12,26 @@
 namespace preheat {
 namespace {
 
+/// Parses only the lines that can count, since it is asked of every rank.
+double seconds_compiling(const RunFolder& folder, int rank) {
+  double seconds = 0;
+  std::ifstream file(folder.timeline(rank));
+  for (std::string line; std::getline(file, line);) {
+    if (line.find(R"("compiled")") == std::string::npos) continue;
+    try {
+      const nlohmann::json event = nlohmann::json::parse(line);
+      if (event.at("event") == "compiled") seconds += event.value("seconds", 0.0);
+    } catch (const nlohmann::json::exception&) {
+      continue;  // a kill can leave half a line
+    }
+  }
+  return seconds;
+}
+
 /// Times count from the rank's own start of the phase, so that clocks need not agree between hosts.
 std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, const std::string& run) {
+  std::ifstream file(folder.timeline(rank));
+  if (!file) return std::nullopt;
   const std::vector<PhaseRecord> phases = read_journal(folder, rank, run).phases;
   const auto compile = std::ranges::find(phases, Phase::compile, &PhaseRecord::phase);
   if (compile == phases.end()) return std::nullopt;
@@ -19,7 +39,6 @@ std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, co
   StageTimeline timeline{.rank = rank};
   std::vector<Stretch> graphs;
   std::map<std::string, double> loaded;  // by key, since equal layers load one graph many times
-  std::ifstream file(folder.timeline(rank));
   for (std::string line; std::getline(file, line);) {
     try {
       const nlohmann::json event = nlohmann::json::parse(line);
@@ -39,7 +58,6 @@ std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, co
       if (kind == "compiled") add(Stretch::Kind::compile);
       if (kind == "compile_failed") add(Stretch::Kind::failed_compile);
       if (kind == "hit") add(Stretch::Kind::load);
-      if (kind == "compiled") timeline.compiling += seconds;
       if (kind == "hit") loaded[event.at("key")] = event.value("compile_seconds", 0.0);
     } catch (const nlohmann::json::exception&) {
       continue;  // a kill can leave half a line
@@ -54,15 +72,20 @@ std::optional<StageTimeline> read_timeline(const RunFolder& folder, int rank, co
 }  // namespace
 
 std::vector<StageTimeline> read_stage_timelines(const RunFolder& folder, const Report& report) {
-  std::map<int, StageTimeline> longest;
+  std::map<int, std::multimap<double, int, std::greater<>>> longest_first;
   for (const RankReport& rank : report.ranks) {
-    std::optional<StageTimeline> timeline = read_timeline(folder, rank.rank, report.run);
-    if (!timeline) continue;
-    const auto [entry, is_new] = longest.try_emplace(rank.coordinates.at(static_cast<size_t>(Axis::pp)));
-    if (is_new || timeline->compiling > entry->second.compiling) entry->second = std::move(*timeline);
+    const int position = rank.coordinates.at(static_cast<size_t>(Axis::pp));
+    longest_first[position].emplace(seconds_compiling(folder, rank.rank), rank.rank);
   }
   std::vector<StageTimeline> timelines;
-  for (auto& [position, timeline] : longest) timelines.push_back(std::move(timeline));
+  for (const auto& [position, ranks] : longest_first) {
+    for (const auto& [seconds, rank] : ranks) {
+      if (std::optional<StageTimeline> timeline = read_timeline(folder, rank, report.run)) {
+        timelines.push_back(std::move(*timeline));
+        break;
+      }
+    }
+  }
   return timelines;
 }
 

@@ -22,7 +22,6 @@ struct Stretch {
 struct StageTimeline {
   int rank = 0;
   std::vector<Stretch> stretches;  ///< Passes come first.
-  double compiling = 0;            ///< In this run.
   /// How long it once took to compile the graphs that the last pass loaded instead.
   double spared = 0;
 };
