@@ -77,6 +77,12 @@ TEST_F(Page, PassesOverALongerRankWhoseJournalIsNotOfThisRun) {
   EXPECT_THAT(page(), HasSubstr("stage 0 <small>rank 0</small>"));
 }
 
+TEST_F(Page, ARankThatDidItsWorkInPartIsNotShownAsPassed) {
+  report_.verdict = Verdict::partial;
+  report_.ranks[2].checks = {{.name = "kernels", .status = Status::fail, .detail = "some", .fault = Fault::partial}};
+  EXPECT_THAT(page(), HasSubstr(R"(<i class=warned title="rank 2: kernels: some">)"));
+}
+
 TEST_F(Page, TextFromLogsStaysText) {
   const std::string markup = "</pre>\"><script>alert(1)</script>\xff";
   rehearse(0, 1000, 20, R"(\"><script>)");

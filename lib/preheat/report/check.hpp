@@ -28,6 +28,8 @@ struct Check {
   Fault fault = Fault::own;  ///< Meaningful when the check failed.
   bool warning = false;      ///< It passed, but the user should read the detail.
   std::string excerpt;       ///< Lines of evidence, such as the end of a traceback.
+
+  bool partial() const { return status == Status::fail && fault == Fault::partial; }
 };
 
 }  // namespace preheat

@@ -73,7 +73,8 @@ std::string savings_section(const Report& report, const std::vector<StageTimelin
 }
 
 std::string rank_cell(const Report& report, const RankReport& rank, const Culprit* culprit) {
-  const auto warning = std::ranges::find(rank.checks, true, &Check::warning);
+  auto warning = std::ranges::find_if(rank.checks, &Check::partial);
+  if (warning == rank.checks.end()) warning = std::ranges::find_if(rank.checks, &Check::warning);
   std::pair<std::string_view, std::string> state = {"pass", "passed"};
   if (culprit != nullptr) {
     state = {"fail", fmt::format("failed in {}: {}", name(culprit->phase), culprit->reason)};
@@ -99,9 +100,10 @@ std::string ranks_section(const Report& report) {
     cells[rank.host] += rank_cell(report, rank, blamed[rank.rank]);
   }
   std::string html = "<h2>Ranks by host</h2>\n";
+  const char* amber = report.verdict == Verdict::partial ? "done in part, or with a warning" : "passed with a warning";
   html += report.verdict == Verdict::fail
               ? colour_key({{"fail", "culprit"}, {"waited", "not at fault"}, {"silent", "no result"}})
-              : colour_key({{"pass", "passed"}, {"warned", "passed with a warning"}});
+              : colour_key({{"pass", "passed"}, {"warned", amber}});
   html += report.ranks.size() > kMostNumberedRanks ? "<div class=\"hosts many\">\n" : "<div class=hosts>\n";
   for (const std::string& host : hosts) {
     html += fmt::format("<div class=host><small>{}</small><div>{}</div></div>\n",

@@ -111,9 +111,9 @@ std::string warnings(const Report& report) {
   Folds folds;
   for (const RankReport& rank : report.ranks) {
     for (const Check& check : rank.checks) {
-      const bool partial = check.status == Status::fail && check.fault == Fault::partial;
-      if (!check.warning && !partial) continue;
-      Fold& fold = folds.add(fmt::format("{}: {}", partial ? "partial" : "warning", check.name), rank.rank, rank.host);
+      if (!check.warning && !check.partial()) continue;
+      Fold& fold =
+          folds.add(fmt::format("{}: {}", check.partial() ? "partial" : "warning", check.name), rank.rank, rank.host);
       if (fold.text.empty()) fold.text = check.detail;
     }
   }
