@@ -1,3 +1,4 @@
+#include <fcntl.h>
 #include <fmt/format.h>
 
 #include <limits>
@@ -57,7 +58,11 @@ void add_report_command(CLI::App& app, int& exit_code) {
     add_watched_job(folder, report);
     const std::string text =
         html->count() > 0 ? render_html(report, read_stage_timelines(folder, report)) : render(report, *options);
-    options->page.empty() ? fmt::print("{}", text) : replace_file(fs::absolute(options->page), text);
+    if (options->page.empty()) {
+      fmt::print("{}", text);
+    } else {  // not by rename, which would replace a link, a pipe or a device
+      write_all(open_file(options->page, O_WRONLY | O_CREAT | O_TRUNC), text, options->page);
+    }
     exit_code = options->allow_cold && cluster_is_healthy(report) ? kExitPassed : report.exit_code;
   });
 }

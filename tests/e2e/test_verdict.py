@@ -130,6 +130,16 @@ class TestRunFolderThatIsNotShared:
         assert any("nothing is known of ranks 1-2" in note for note in notes)
 
 
+def test_the_page_goes_to_standard_output_or_through_a_link(workspace):
+    workspace.launch(2, "check", "--phases", "setup").expect(0)
+    page = workspace.run(["preheat", "report", workspace.out, "--html"]).expect(0).stdout
+    assert ">PASS</b>2 ranks on 1 node" in page
+    served = workspace.write("served.html", page + "of a longer run")
+    (workspace.folder / "link.html").symlink_to(served)
+    assert workspace.run(["preheat", "report", workspace.out, "--html", "link.html"]).expect(0).stdout == ""
+    assert served.read_text() == page
+
+
 class TestJunit:
     def junit(self, workspace, code):
         return ElementTree.fromstring(
