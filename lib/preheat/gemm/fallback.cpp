@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
@@ -12,6 +13,7 @@
 #include "preheat/gemm/failure.hpp"
 #include "preheat/gemm/watched_command.hpp"
 #include "preheat/plan/gemm_plan.hpp"
+#include "preheat/report/names.hpp"
 
 namespace preheat {
 namespace {
@@ -57,7 +59,8 @@ std::set<std::string> cached_files(const fs::path& cache) {
 /// or any part of it makes the command run again.
 class Success {
  public:
-  Success(const GemmNode& node, const GemmModel& model, const Words& command) : cache_(node.cache_dir) {
+  Success(const GemmNode& node, const GemmModel& model, const GpuTraits& gpus, const Words& command)
+      : cache_(node.cache_dir) {
     const auto version = [&](const Words& names) { return node.python.version_of(names).value_or("none"); };
     std::error_code absent;
     key_ = {{"command", command},
@@ -69,13 +72,13 @@ class Success {
             {"sgl_kernel", version({"sglang_kernel", "sgl_kernel"})},
             {"torch", version({"torch"})},
             {"nvcc", fs::exists(node.nvcc, absent) ? digest_of(read_file(node.nvcc)).hex() : "none"},
-            {"gpu", gpu_traits().models}};  // not only the architecture: the SM count is in every kernel's key
+            {"gpu", gpus.models}};  // not only the architecture: the SM count is in every kernel's key
     for (const auto& [name, value] : node.site.variables) {
       const bool changes_kernels =
           name.starts_with("DG_") || name.starts_with("DJ_") || name.ends_with("_DG_USE_NVRTC");
       if (changes_kernels && name != "DG_JIT_CACHE_DIR") key_["variables"][name] = value;
     }
-    file_ = cache_ / kMemoryFolder / (digest_of(text_of(key_)).hex() + ".json");
+    file_ = cache_ / kMemoryFolder / (digest_of(dump_json(key_, 1)).hex() + ".json");
   }
 
   bool holds() const {
@@ -92,15 +95,11 @@ class Success {
     const std::set<std::string> files = cached_files(cache_);
     if (files.empty()) return false;
     fs::create_directories(file_.parent_path());
-    replace_file(file_, text_of({{"key", key_}, {"files", files}}));
+    replace_file(file_, dump_json({{"key", key_}, {"files", files}}, 1));
     return true;
   }
 
  private:
-  static std::string text_of(const nlohmann::json& value) {
-    return value.dump(1, ' ', false, nlohmann::json::error_handler_t::replace);
-  }
-
   fs::path cache_;
   nlohmann::json key_;
   fs::path file_;
@@ -115,12 +114,12 @@ GemmFailure not_covered(const GemmModel& model, std::string_view remedy) {
           in_part ? Fault::partial : Fault::own};
 }
 
-void run_fallback(const GemmNode& node, const GemmModel& model, const fs::path& log) {
+void run_fallback(const GemmNode& node, const GemmModel& model, const GpuTraits& gpus, const fs::path& log) {
   const FallbackConfig& config = node.config.fallback;
   const std::string check = "fallback for " + model.text();
   const auto& target = node.config.target;
-  if (const std::string here = gpu_traits().architectures;
-      target && here != "none" && here != fmt::format("sm_{}", target->capability)) {
+  if (const std::string& here = gpus.architectures;
+      target && here != GpuTraits().architectures && here != fmt::format("sm_{}", target->capability)) {
     throw GemmFailure(
         check,
         fmt::format("it builds for this node's GPUs ({}), but the target is sm_{}; run it on the target's", here,
@@ -130,7 +129,7 @@ void run_fallback(const GemmNode& node, const GemmModel& model, const fs::path& 
   ChildSpec spec{.command = config.command, .site = node.site, .cpus = node.cpus};
   if (spec.command.empty()) spec.command = {node.python.interpreter, "-m", "sglang.compile_deep_gemm"};
   for (std::string& word : server_flags(node, model)) spec.command.push_back(std::move(word));
-  const Success success(node, model, spec.command);
+  const Success success(node, model, gpus, spec.command);
   if (success.holds()) return node.journal.pass(check, "it has succeeded before, and its kernels are still there");
 
   spec.command.insert(spec.command.end(), {"--timeout", fmt::format("{:.0f}", std::ceil(config.timeout.count()))});
@@ -156,11 +155,12 @@ void run_fallback(const GemmNode& node, const GemmModel& model, const fs::path& 
 }  // namespace
 
 void run_fallbacks(const GemmNode& node) {
+  const GpuTraits gpus = std::ranges::any_of(node.config.models, takes_fallback) ? gpu_traits() : GpuTraits();
   int number = 0;
   for (const GemmModel& model : node.config.models) {
     const fs::path log = node.log(fmt::format("fallback-{}", ++number));
     node.attempt([&] {
-      if (takes_fallback(model)) return run_fallback(node, model, log);
+      if (takes_fallback(model)) return run_fallback(node, model, gpus, log);
       if (!model.architecture.underived.empty()) throw not_covered(model, "its fallback is off");
     });
   }

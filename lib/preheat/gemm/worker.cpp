@@ -48,8 +48,7 @@ nlohmann::json GemmWorker::answer() {
   if (status.success() && fs::exists(answer_)) return nlohmann::json::parse(read_file(answer_));
 
   const std::string python = node_.python.interpreter;
-  std::string last = read_last_lines(node_.log(step_), 1);
-  last.erase(last.find_last_not_of("\r\n") + 1);
+  const std::string last = read_last_lines(node_.log(step_), 1);
   if (last.starts_with("ModuleNotFoundError")) {
     throw GemmFailure(
         step_, fmt::format("{}: {}; install sgl-deep-gemm and its PyTorch there, or set gemm.python", python, last));
