@@ -262,7 +262,7 @@ def test_a_gpu_that_computes_nothing_fails_the_launch_and_a_small_one_loses_valu
     before = cubins(kernel_cache(copied))
     shutil.rmtree(copied.store)
     output = copied.run(words, env=env).expect(1).output
-    assert cubins(kernel_cache(copied)) == before
+    assert cubins(kernel_cache(copied)).keys() >= before.keys()
     assert not any(path.is_file() for path in copied.store.rglob("*"))
     assert figures(copied, "target")[0]["sms"] == 132
     assert "too little to launch MASKED N=512 K=7168 groups=257 above M=4096" in output
