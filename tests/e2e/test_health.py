@@ -3,13 +3,16 @@
 import os
 import shlex
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 from support.faults import expect_verdict, mounted
 from support.hosts import Hosts
+from support.workspace import wait_until
 
 THREE_NODES = ["n1", "n2", "n3"]
 
@@ -145,6 +148,23 @@ def test_a_gpu_that_is_listed_twice_and_one_that_is_missing(check_gpus, workspac
 
 def test_a_bad_gpu_that_the_job_cannot_see_is_ignored(check_gpus):
     check_gpus(visible="CUDA_VISIBLE_DEVICES=0", n2="GPU-a:sound GPU-b:ecc-errors").expect(0)
+
+
+def test_a_rank_0_that_stalls_while_it_waits_in_mpi_init_still_gives_the_verdict(workspace):
+    words = workspace.preheat("check", settings={"timeouts.setup": 4, "timeouts.heartbeat": 2})
+    absent = ["sh", "-c", '[ "$OMPI_COMM_WORLD_RANK" = 0 ] || exec sleep 60; exec "$@"', "sh"]
+    launcher = workspace.start(["mpirun", "-n", 2, *absent, *words])
+    try:
+        pid = wait_until(lambda: workspace.events(0), "rank 0 to start")[0]["pid"]
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(1.5)
+        os.kill(pid, signal.SIGCONT)
+        wait_until((workspace.out / "report.json").exists, "the verdict", 20)
+    finally:
+        launcher.terminate()
+        launcher.wait()
+    workspace.gate().expect(3)
+    assert workspace.culprits() == [1]
 
 
 @pytest.mark.slow

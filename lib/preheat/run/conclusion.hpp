@@ -19,7 +19,7 @@ class Conclusion {
  public:
   Conclusion(const Launch& launch, RunFolder folder);
 
-  /// Starts, or starts again, the clock by which a rank counts as silent.
+  /// Starts, or starts again, the clock by which a rank counts as silent. Only for ranks that MPI has connected.
   void expect_all();
   void hear(int rank, std::string_view events);
   /// The ranks that have just passed the heartbeat limit, or failed to answer a stop, and the last beat of each.

@@ -160,7 +160,7 @@ void Watch::notice_freeze() {
   const Seconds gap = now - std::exchange(last_tick_, now);
   if (gap < beat_interval(timeouts_) + Seconds(0.5)) return;
   lead_heard_ = Deadline::Clock::now();
-  if (conclusion_) conclusion_->expect_all();
+  if (conclusion_ && control_) conclusion_->expect_all();
   if (gap > timeouts_.heartbeat - beat_interval(timeouts_)) {
     journal_.write({{"event", "frozen"}, {"seconds", gap.count()}});
   }
