@@ -202,6 +202,21 @@ TEST_F(Nccl, ARankTakesTheGpuOfItsLocalRankOrTheOnlyOneThatItSees) {
   EXPECT_EQ(open().name(), "cuda:0");
 }
 
+TEST_F(Nccl, TooFewGpusAreTheFaultOfANodeOnlyIfAnotherHasEnough) {
+  if (world_.size() != 4) GTEST_SKIP() << "needs 4 ranks";
+  const bool on_first = world_.rank() < 2;
+  const Cluster two_nodes(world_, cluster_.grid(), on_first ? "n1" : "n2");
+  const auto open_there = [&] { open_device(DeviceChoice::cuda, two_nodes); };
+  show_gpus(on_first ? "ab" : "c");
+  if (on_first) {
+    EXPECT_NO_THROW(open_there());
+  } else {
+    EXPECT_THAT(open_there, ThrowsMessage<DeviceError>(HasSubstr("another node has 2")));
+  }
+  show_gpus(on_first ? "a" : "c");
+  EXPECT_THAT(open_there, ThrowsMessage<UsageError>(HasSubstr("start one rank for each GPU")));
+}
+
 TEST_F(Nccl, WithNoGpuAutoTakesTheCpuAndCudaIsRefused) {
   show_gpus("");
   EXPECT_EQ(open(DeviceChoice::automatic).name(), "cpu");

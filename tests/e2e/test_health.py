@@ -143,7 +143,7 @@ def test_a_gpu_that_is_listed_twice_and_one_that_is_missing(check_gpus, workspac
     check_gpus([*THREE_NODES, "n3"], n2="GPU-n1a:sound GPU-z:sound", n3="GPU-only:sound").expect(1)
     twice, missing = expect_verdict(workspace, 1, {1: "n2", 2: "n3"})["culprits"]
     assert "GPU-n1a is listed twice, here and on n1" in twice["reason"]
-    assert "the node has 1 GPUs, and 2 of 3 nodes have 2" in missing["reason"]
+    assert "the node has 1 GPU, and 2 of 3 nodes have 2" in missing["reason"]
 
 
 def test_a_bad_gpu_that_the_job_cannot_see_is_ignored(check_gpus):

@@ -8,6 +8,7 @@
 #include "preheat/device/mpi/cpu_device.hpp"
 #include "preheat/files/installation.hpp"
 #include "preheat/files/shared_library.hpp"
+#include "preheat/report/folding.hpp"
 
 namespace preheat {
 namespace {
@@ -26,18 +27,20 @@ const GpuBackend* look_for_gpus(VisibleGpus& gpus) {
   return entry();
 }
 
-/// Collective over the node. NCCL hangs or fails if two ranks of a communicator are on one GPU.
+/// Collective over the world. NCCL hangs or fails if two ranks of a communicator are on one GPU.
 void refuse_shared_gpu(const Cluster& cluster, const std::string& uuid) {
   std::vector<std::string> taken = cluster.node().all_gather(uuid);
   std::erase(taken, "");
-  const size_t ranks = taken.size();
+  const int64_t ranks = std::ssize(taken);
   std::ranges::sort(taken);
   taken.erase(std::ranges::unique(taken).begin(), taken.end());
-  if (taken.size() == ranks) return;
-  throw UsageError(fmt::format("the {} ranks on {} have {} GPU{} between them, and each needs its own; start one rank "
-                               "for each GPU, or set device to cpu",
-                               ranks, cluster.host(), taken.size(), taken.size() == 1 ? "" : "s"),
-                   "device");
+  const int64_t most = cluster.world().all_reduce(std::ssize(taken), Reduction::max);
+  if (std::ssize(taken) == ranks) return;
+  const std::string shortage = fmt::format("the {} ranks on {} have {} between them, and each needs its own", ranks,
+                                           cluster.host(), counted(std::ssize(taken), "GPU"));
+  // Where another node has enough for as many ranks, the launch is sound, and this node has lost a GPU.
+  if (most >= ranks) throw DeviceError(fmt::format("{}; another node has {}", shortage, most));
+  throw UsageError(shortage + "; start one rank for each GPU, or set device to cpu", "device");
 }
 
 }  // namespace

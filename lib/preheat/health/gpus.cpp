@@ -8,6 +8,7 @@
 
 #include "preheat/health/majority.hpp"
 #include "preheat/health/nvml.hpp"
+#include "preheat/report/folding.hpp"
 
 namespace preheat {
 namespace {
@@ -94,8 +95,8 @@ void check_gpus(const PhaseContext& context) {
   std::ranges::sort(counts, std::greater());
   const Majority usual = find_majority(counts);
   const bool fewer = std::ssize(gpus) < usual.value;
-  const std::string shortage = fmt::format("the node has {} GPUs, and {} of {} nodes have {}", gpus.size(), usual.count,
-                                           counts.size(), usual.value);
+  const std::string shortage = fmt::format("the node has {}, and {} of {} nodes have {}",
+                                           counted(std::ssize(gpus), "GPU"), usual.count, counts.size(), usual.value);
 
   if (!problems.empty()) {
     journal.fail("gpus", fmt::to_string(fmt::join(problems, "; ")));
