@@ -167,6 +167,11 @@ def test_a_rank_0_that_stalls_while_it_waits_in_mpi_init_still_gives_the_verdict
     assert workspace.culprits() == [1]
 
 
+def test_an_empty_name_for_the_run_folder_is_refused_once(workspace):
+    output = workspace.run(["mpirun", "-n", 2, "sh", "-c", 'exec preheat check --out ""']).expect(2).output
+    assert output.count("--out is empty") == 1
+
+
 @pytest.mark.slow
 def test_fifty_healthy_runs_on_a_loaded_machine_all_pass(check, hosts):
     hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2 * os.process_cpu_count())]

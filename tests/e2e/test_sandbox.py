@@ -70,6 +70,14 @@ def test_writes_elsewhere_are_blocked_discarded_or_kept_as_configured(workspace,
     assert (outside / "file").read_text() == "result\n"
 
 
+@pytest.mark.parametrize("key", ["job.overlay", "job.writable"])
+def test_a_listed_folder_that_is_missing_is_refused_once_and_before_any_work(workspace, key):
+    absent = workspace.root / "absent"
+    output = workspace.launch(2, "run", settings={key: [absent]}, command=["true"]).expect(2).output
+    assert output.count(f"{key} lists {absent}") == 1
+    assert [phase["name"] for phase in workspace.report()["phases"] if phase["status"] != "skip"] == ["setup"]
+
+
 @pytest.mark.slow
 def test_a_native_write_that_is_blocked_names_its_path(workspace, outside):
     job = ["python", "-c", "import sys, torch; torch.save({}, sys.argv[1])", outside / "last.pt"]

@@ -24,6 +24,24 @@ void remove_old_logs(const RunFolder& folder, int rank) {
   for (const Pass* pass : Rehearsal::passes()) fs::remove(folder.log(rank, pass->name), error);
 }
 
+/// The sandbox mounts the listed paths, so a missing one is a mistake that need not wait for the rehearsal.
+void check_listed_paths(const Config& config, Journal& journal) {
+  const auto refuse = [&](const std::string& key, const fs::path& path) {
+    const UsageError error(
+        fmt::format("{} lists {}, which is not a folder on this node; create it, or list one above it", key,
+                    path.string()),
+        key);
+    journal.fail("config", config.locate(error), Fault::usage);
+  };
+  std::error_code unreadable;
+  for (const fs::path& path : config.job.overlay) {
+    if (!fs::is_directory(path, unreadable)) refuse("job.overlay", path);
+  }
+  for (const fs::path& path : config.job.writable) {
+    if (!fs::exists(path, unreadable)) refuse("job.writable", path);
+  }
+}
+
 }  // namespace
 
 Phases::Phases(const RunRequest& request, const PhaseContext& context, RunFolder folder)
@@ -68,6 +86,9 @@ void Phases::finish_setup() {
     journal.count("compile.kernels_built", 0);
   }
   if (context_.config.job.command.empty()) return;
+  if (context_.config.job.sandbox && chosen_phases(request_, context_.config).contains(Phase::compile)) {
+    check_listed_paths(context_.config, journal);
+  }
 
   // What no node can start is a mistake in the command. What only some cannot is those nodes' fault.
   const std::string obstacle = obstacle_to(context_.config.job.command, context_.site);

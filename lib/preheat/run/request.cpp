@@ -13,6 +13,7 @@ namespace preheat {
 
 Config resolve_config(const RunRequest& request, int world) {
   if (!request.mistake.empty()) throw UsageError(request.mistake);
+  if (request.out.empty()) throw UsageError("--out is empty; name a folder, or leave it out");
   Config config = load_config(request.config_file, request.overrides);
   if (!request.command.empty()) config.job.command = request.command;
   if (request.mode == RunRequest::Mode::check) config.job.command.clear();

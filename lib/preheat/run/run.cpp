@@ -57,7 +57,8 @@ void guarded(Watch& watch, Journal& journal, const Config* config, Work work) {
 
 int run(const RunRequest& request) {
   const Launch launch = read_launch(current_environment());
-  const RunFolder folder{fs::absolute(request.out).lexically_normal()};
+  // An empty --out is refused with the config, and that verdict needs a folder too.
+  const RunFolder folder{fs::absolute(request.out.empty() ? RunRequest().out : request.out).lexically_normal()};
   const ConfigOrRefusal own = read_own_config(request, launch);
   Journal journal;
   Watch watch(launch, folder, journal, own.config ? own.config->timeouts : Timeouts());
