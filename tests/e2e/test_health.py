@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.faults import expect_verdict, mounted
+from support.faults import ENDLESS, expect_verdict, is_running, mounted, wait_for_collectives
 from support.hosts import Hosts
 from support.workspace import wait_until
 
@@ -170,6 +170,19 @@ def test_a_rank_0_that_stalls_while_it_waits_in_mpi_init_still_gives_the_verdict
 def test_an_empty_name_for_the_run_folder_is_refused_once(workspace):
     output = workspace.run(["mpirun", "-n", 2, "sh", "-c", 'exec preheat check --out ""']).expect(2).output
     assert output.count("--out is empty") == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
+def test_hup_and_usr1_end_a_run_as_term_does(workspace, number):
+    launcher = workspace.start(["mpirun", "-n", 2, *workspace.preheat("check", "--phases", "health", settings=ENDLESS)])
+    try:
+        pids = wait_for_collectives(workspace, range(2))
+        os.kill(pids[1], number)
+        wait_until(lambda: not any(map(is_running, pids)), "the ranks to end", 5)
+    finally:
+        launcher.kill()
+        launcher.wait()
+    expect_verdict(workspace, 3, {}, f"by {number.name} to rank 1")
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from support.faults import is_running
 from support.hosts import Hosts
 
 
@@ -54,6 +55,12 @@ def test_a_nodes_ranks_share_one_sandbox(workspace):
     rehearse(workspace, shell_job(script), ranks=2, timeouts={"compile": 60}).expect(1)
     assert log(workspace, 1) == "hello\n"
     assert not (workspace.folder / "note").exists()
+
+
+@pytest.mark.parametrize("name", ["TERM", "USR1"])
+def test_a_keeper_that_is_signalled_takes_the_jobs_daemons_along(workspace, name):
+    rehearse(workspace, shell_job(f"setsid sleep 60 & echo $!; sleep 0.3; kill -{name} $PPID; wait")).expect(1)
+    assert not is_running(int(log(workspace).split()[0]))
 
 
 def test_writes_elsewhere_are_blocked_discarded_or_kept_as_configured(workspace, outside):
