@@ -146,6 +146,12 @@ def test_a_gpu_that_is_listed_twice_and_one_that_is_missing(check_gpus, workspac
     assert "the node has 1 GPU, and 2 of 3 nodes have 2" in missing["reason"]
 
 
+def test_another_driver_fails_and_another_architecture_only_warns(check_gpus, workspace):
+    check_gpus(n2="GPU-a:old-driver GPU-b:sound", n3="GPU-c:ampere GPU-d:ampere").expect(1)
+    report = expect_verdict(workspace, 1, {1: "n2"}, "driver is 535.54 here, but 570.86 on 2 of 3 nodes")
+    assert "gpu is sm_80 here" in checks_of(report, 2)["versions"]["detail"]
+
+
 def test_a_bad_gpu_that_the_job_cannot_see_is_ignored(check_gpus):
     check_gpus(visible="CUDA_VISIBLE_DEVICES=0", n2="GPU-a:sound GPU-b:ecc-errors").expect(0)
 

@@ -7,7 +7,7 @@
 #include <sstream>
 
 #include "preheat/health/majority.hpp"
-#include "preheat/health/nvml.hpp"
+#include "preheat/process/nvml.hpp"
 #include "preheat/report/folding.hpp"
 
 namespace preheat {
@@ -79,7 +79,7 @@ void check_gpus(const PhaseContext& context) {
   std::vector<Gpu> gpus;
   std::vector<std::string> problems;
   try {
-    gpus = visible_among(query_gpus());
+    gpus = visible_among(query_gpus().gpus);
     problems = own_problems(gpus);
   } catch (const std::runtime_error& error) {
     problems.push_back(fmt::format("the NVIDIA driver does not work: {}", error.what()));

@@ -36,6 +36,11 @@ int nvmlShutdown() { return kSuccess; }
 
 const char* nvmlErrorString(int code) { return code == kGpuIsLost ? "GPU is lost" : "Driver/library version mismatch"; }
 
+int nvmlSystemGetDriverVersion(char* version, unsigned size) {
+  std::snprintf(version, size, "%s", !gpus.empty() && is(&gpus.front(), "old-driver") ? "535.54" : "570.86");
+  return kSuccess;
+}
+
 int nvmlDeviceGetCount_v2(unsigned* count) {
   *count = gpus.size();
   return kSuccess;
@@ -48,6 +53,12 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, const std::string** gpu) {
 
 int nvmlDeviceGetUUID(const std::string* gpu, char* uuid, unsigned size) {
   std::snprintf(uuid, size, "%s", gpu->substr(0, gpu->find(':')).c_str());
+  return kSuccess;
+}
+
+int nvmlDeviceGetCudaComputeCapability(const std::string* gpu, int* major, int* minor) {
+  *major = is(gpu, "ampere") ? 8 : 9;
+  *minor = 0;
   return kSuccess;
 }
 

@@ -1,4 +1,4 @@
-#include "preheat/health/nvml.hpp"
+#include "preheat/process/nvml.hpp"
 
 #include <fmt/format.h>
 
@@ -18,7 +18,7 @@ constexpr int kDriverNotLoaded = 9;
 constexpr int kFunctionNotFound = 13;
 constexpr int kUncorrected = 1;
 constexpr int kVolatile = 0;
-constexpr unsigned kUuidBytes = 96;
+constexpr unsigned kTextBytes = 96;
 
 class Nvml {
  public:
@@ -56,9 +56,17 @@ class Nvml {
 };
 
 void describe(const Nvml& nvml, void* handle, Gpu& gpu) {
-  std::array<char, kUuidBytes> uuid{};
-  nvml.require("nvmlDeviceGetUUID", handle, uuid.data(), kUuidBytes);
-  gpu.uuid = uuid.data();
+  // These come first, so that a GPU that fails a later question still counts in the node's fingerprint.
+  int major = 0;
+  int minor = 0;
+  if (nvml.call("nvmlDeviceGetCudaComputeCapability", handle, &major, &minor) == kSuccess) {
+    gpu.architecture = fmt::format("sm_{}{}", major, minor);
+  }
+  std::array<char, kTextBytes> text{};
+  if (nvml.call("nvmlDeviceGetName", handle, text.data(), kTextBytes) == kSuccess) gpu.model = text.data();
+
+  nvml.require("nvmlDeviceGetUUID", handle, text.data(), kTextBytes);
+  gpu.uuid = text.data();
 
   int ecc_now = 0;
   int ecc_after_reboot = 0;
@@ -82,16 +90,18 @@ void describe(const Nvml& nvml, void* handle, Gpu& gpu) {
 
 }  // namespace
 
-std::vector<Gpu> query_gpus() {
+NodeGpus query_gpus() {
   const Nvml nvml;
   if (!nvml.present()) return {};
   const int started = nvml.call("nvmlInit_v2");
   if (started == kDriverNotLoaded) return {};
   nvml.check(started, "nvmlInit_v2");
 
+  NodeGpus node;
+  std::array<char, kTextBytes> driver{};
+  if (nvml.call("nvmlSystemGetDriverVersion", driver.data(), kTextBytes) == kSuccess) node.driver = driver.data();
   unsigned count = 0;
   nvml.require("nvmlDeviceGetCount_v2", &count);
-  std::vector<Gpu> gpus;
   for (unsigned index = 0; index < count; ++index) {
     Gpu gpu{.index = index};
     try {
@@ -101,10 +111,10 @@ std::vector<Gpu> query_gpus() {
     } catch (const std::runtime_error& error) {
       gpu.error = error.what();
     }
-    gpus.push_back(std::move(gpu));
+    node.gpus.push_back(std::move(gpu));
   }
   nvml.call("nvmlShutdown");
-  return gpus;
+  return node;
 }
 
 }  // namespace preheat
