@@ -38,10 +38,14 @@ std::string mpi_version() {
   return all.substr(0, all.find_first_of(",\n"));  // the rest says where and when it was built
 }
 
-std::string host_name() {
+std::string full_host_name() {
   std::array<char, 256> buffer{};
   ::gethostname(buffer.data(), buffer.size() - 1);
-  const std::string full = buffer.data();
+  return buffer.data();
+}
+
+std::string host_name() {
+  const std::string full = full_host_name();
   const bool is_address = full.find_first_not_of("0123456789.") == std::string::npos;
   return is_address ? full : full.substr(0, full.find('.'));
 }

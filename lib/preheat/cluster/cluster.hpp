@@ -14,6 +14,9 @@ void start_mpi();
 /// Such as "Open MPI v5.0.11". MPI need not have been started.
 std::string mpi_version();
 
+/// This host's name, as the system has it.
+std::string full_host_name();
+
 /// This host's name, as far as the first dot: the form that Slurm uses.
 std::string host_name();
 
