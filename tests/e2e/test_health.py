@@ -193,7 +193,7 @@ def test_hup_and_usr1_end_a_run_as_term_does(workspace, number):
 
 @pytest.mark.slow
 def test_fifty_healthy_runs_on_a_loaded_machine_all_pass(check, hosts):
-    hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2 * os.process_cpu_count())]
+    hogs = [subprocess.Popen(["sh", "-c", "while :; do :; done"]) for _ in range(2 * len(os.sched_getaffinity(0)))]
     try:
         for _ in range(50):
             settings = {"parallel.tp": 2, "parallel.pp": 2, "timeouts.heartbeat": 5}

@@ -116,7 +116,7 @@ def test_a_failed_rehearsal_stops_the_job_unless_it_may_start_cold(job):
     assert job.started
 
 
-@pytest.mark.parametrize("launcher", ["srun", pytest.param("mpirun", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("launcher", ["srun", "mpirun"])
 @pytest.mark.slow
 def test_a_rehearsal_that_outlasts_the_heartbeat_limit_is_ended_only_by_the_budget(job, launcher):
     job.launcher = launcher

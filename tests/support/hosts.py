@@ -112,10 +112,10 @@ class Hosts:
         assert done.returncode == 0, f"{argv} failed on {host}: {done.stderr}"
         return done.stdout
 
-    def mpirun(self, placement, argv, *, options=(), launch_from=None):
+    def mpirun(self, placement, argv):
         """The argv that starts a rank of `argv` on each host of `placement`, in that order.
 
-        mpirun itself runs on rank 0's host, or on `launch_from`. Ranks on that host inherit the caller's variables.
+        mpirun itself runs on rank 0's host. Ranks on that host inherit the caller's variables.
         The others get a login environment, as over ssh: not even the caller's PATH.
         """
         descriptor, hostfile = tempfile.mkstemp(prefix="placement-", dir=self.folder)
@@ -125,8 +125,8 @@ class Hosts:
         option, shell = ("--prtemca", "plm_ssh") if _open_mpi_release() >= 5 else ("--mca", "plm_rsh")
         launcher = ["mpirun", option, f"{shell}_agent", self.folder / "ssh"]
         launcher += [option, f"{shell}_no_tree_spawn", "1", "--bind-to", "none"]
-        launcher += ["--hostfile", hostfile, "--map-by", "seq", "-n", len(placement), *options]
-        return self.command(launch_from or placement[0], [*launcher, shutil.which(argv[0]) or argv[0], *argv[1:]])
+        launcher += ["--hostfile", hostfile, "--map-by", "seq", "-n", len(placement)]
+        return self.command(placement[0], [*launcher, shutil.which(argv[0]) or argv[0], *argv[1:]])
 
     def path(self, host, path):
         """Where the test can read and write what the host has at `path`."""

@@ -2,7 +2,7 @@
 
 with Hosts(3) as hosts, Slurm(hosts) as slurm:
     job = slurm.submit(["--nodes=3", "job.sbatch"], folder)
-    assert slurm.wait(job) == "COMPLETED"
+    print(slurm.job(job)["JobState"])
 """
 
 import os
@@ -36,8 +36,6 @@ KillWait=5
 NodeName={nodes} CPUs=4 RealMemory=1000
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
-
-ACTIVE_STATES = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING"}
 
 
 class Slurm:
@@ -85,11 +83,6 @@ class Slurm:
         """The fields that scontrol shows of a job."""
         words = self.run("scontrol", "--oneliner", "show", "job", job).split()
         return dict(word.split("=", 1) for word in words if "=" in word)
-
-    def wait(self, job, timeout=120):
-        """Waits for the job to end, and returns its state."""
-        _until(lambda: self.job(job)["JobState"] not in ACTIVE_STATES, timeout, f"job {job} to end")
-        return self.job(job)["JobState"]
 
     def node_states(self):
         """Each node's state, such as "idle" or "drained"."""

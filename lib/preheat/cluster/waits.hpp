@@ -49,9 +49,8 @@ void check_mpi(int code, std::string_view what);
 /// waits; any thread may ask whether it is waiting.
 class Waits {
  public:
-  /// The deadline of every wait from now on. Returns the one before.
-  Deadline set_deadline(Deadline deadline) { return std::exchange(deadline_, deadline); }
-  Deadline deadline() const { return deadline_; }
+  /// The deadline of every wait from now on.
+  void set_deadline(Deadline deadline) { deadline_ = deadline; }
 
   /// Returns when `done` says so. Throws WaitTimeout, naming `what`.
   void until(const std::function<bool()>& done, std::string_view what);

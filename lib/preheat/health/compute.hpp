@@ -4,8 +4,8 @@
 
 namespace preheat {
 
-/// Runs one seeded computation on every rank, and fails a rank whose result or speed is unlike the majority's. The
-/// data passes through the device's memory, and the arithmetic is the host's. Collective over the world.
+/// Multiplies the same seeded matrices on every rank's device, and fails a rank whose result or speed is unlike the
+/// majority's. Collective over the world.
 void check_compute(const PhaseContext& context);
 
 }  // namespace preheat

@@ -6,7 +6,6 @@
 #include <array>
 
 #include "preheat/cache/fingerprint.hpp"
-#include "preheat/files/installation.hpp"
 #include "preheat/health/majority.hpp"
 
 namespace preheat {
@@ -18,7 +17,7 @@ constexpr std::array<std::string_view, 3> kMayDiffer = {"compiler", "cpu", "gpu"
 /// The same tags on every node.
 std::map<std::string, std::string> own_versions(const PhaseContext& context) {
   Fingerprint fingerprint = take_fingerprint(context.config.job.command, context.site);
-  std::map<std::string, std::string> versions = {{"preheat", std::string(version())}, {"mpi", mpi_version()}};
+  std::map<std::string, std::string> versions = {{"mpi", mpi_version()}};
   versions.merge(fingerprint.fields);
   versions.merge(fingerprint.facts);
   return versions;

@@ -1,10 +1,9 @@
 #include "preheat/run/conclusion.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "preheat/files/files.hpp"
+#include "preheat/report/echo.hpp"
 #include "preheat/report/judge.hpp"
 
 namespace preheat {
@@ -29,8 +28,8 @@ Seconds Conclusion::patience(const Timeouts& timeouts) {
 }
 
 void Conclusion::announce_lost_lead(const RunFolder& folder) {
-  fmt::print(stderr, "preheat: rank 1 no longer hears rank 0; for the verdict, run: preheat report {}\n",
-             shell_quote(folder.root));
+  echo_line("preheat",
+            "rank 1 no longer hears rank 0; for the verdict, run: preheat report " + shell_quote(folder.root));
 }
 
 void Conclusion::expect_all() { heard_.assign(records_.size(), Deadline::Clock::now()); }

@@ -5,6 +5,7 @@
 
 #include "preheat/cluster/launch.hpp"
 #include "preheat/files/installation.hpp"
+#include "preheat/health/majority.hpp"
 #include "preheat/report/judge.hpp"
 
 namespace preheat {
@@ -17,10 +18,7 @@ bool versions_agree(const Communicator& world, Journal& journal) {
     journal.pass("version", "Preheat " + own);
     return true;
   }
-  const std::vector<std::string> versions = world.all_gather(own);
-  std::map<std::string, int> counts;
-  for (const std::string& other : versions) ++counts[other];
-  const std::string usual = std::ranges::max(versions, {}, [&](const std::string& other) { return counts[other]; });
+  const std::string usual = find_majority(world.all_gather(own)).value;
   if (own != usual) journal.fail("version", fmt::format("Preheat is {} here, and {} on the other nodes", own, usual));
   return false;
 }
