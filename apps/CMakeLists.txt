@@ -12,7 +12,7 @@ target_compile_definitions(preheat_cli PRIVATE PREHEAT_BUILT_WITH="${built_with}
 add_dependencies(product preheat_cli)
 
 # The small programs that a rank starts. They link nothing of ours, so that they start at once.
-foreach(name IN ITEMS keeper witness)
+foreach(name IN ITEMS keeper overlays witness)
   add_executable(preheat-${name})
   preheat_add_folders(preheat-${name} ${name})
   target_include_directories(preheat-${name} PRIVATE ${PROJECT_SOURCE_DIR}/lib)

@@ -11,7 +11,11 @@ show() {
     "$@"
 }
 
-show mpirun -n 2 preheat run ../configs/pipeline.yaml --out "$work/run" \
+# Ubuntu 24.04 and many containers allow no sandbox. The example writes no file, so it can do without.
+options=()
+bwrap --dev-bind / / true 2>/dev/null || options=(--set job.sandbox=false)
+
+show mpirun -n 2 preheat run ../configs/pipeline.yaml --out "$work/run" "${options[@]}" \
     --set "cache={local: '$work/cache', store: '$work/store'}"
 show preheat report "$work/run" | sed -n '1,2p;$p'
 # shellcheck source=/dev/null

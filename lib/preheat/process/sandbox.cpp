@@ -7,8 +7,10 @@
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
 #include <map>
 
+#include "preheat/files/installation.hpp"
 #include "preheat/process/spawn.hpp"
 
 namespace preheat {
@@ -24,7 +26,7 @@ fs::path find_bubblewrap(const JobSite& site) {
        {find_program("bwrap", site), find_program("bwrap", own), find_program(PREHEAT_BWRAP, own)}) {
     if (found) return *found;
   }
-  throw SandboxUnavailable("bwrap (bubblewrap 0.11 or later) is not on the PATH");
+  throw SandboxUnavailable("bwrap (bubblewrap) is not on the PATH");
 }
 
 std::vector<fs::path> mount_points() {
@@ -36,7 +38,10 @@ std::vector<fs::path> mount_points() {
   return points;
 }
 
-std::vector<std::string> mount_arguments(const std::vector<MountRule>& rules) {
+using Words = std::vector<std::string>;
+
+/// `overlay` gives the arguments that discard the writes under a folder.
+Words bubblewrap_arguments(const std::vector<MountRule>& rules, const std::function<Words(const fs::path&)>& overlay) {
   std::map<fs::path, MountRule> by_path;  // in which a folder comes before all that it holds
   for (const MountRule& rule : rules) by_path[fs::canonical(rule.path)] = rule;
   // An overlay shows one file system, so each that is mounted inside it needs its own.
@@ -47,7 +52,7 @@ std::vector<std::string> mount_arguments(const std::vector<MountRule>& rules) {
       by_path[point].writes = Writes::discarded;
   }
 
-  std::vector<std::string> words = {"--ro-bind", "/", "/", "--dev-bind", "/dev", "/dev", "--bind", "/proc", "/proc"};
+  Words words = {"--ro-bind", "/", "/", "--dev-bind", "/dev", "/dev", "--bind", "/proc", "/proc"};
   for (const auto& [path, rule] : by_path) {
     std::error_code error;
     if (rule.writes == Writes::real) {
@@ -55,11 +60,12 @@ std::vector<std::string> mount_arguments(const std::vector<MountRule>& rules) {
     } else if (!path.has_relative_path()) {
       throw SandboxUnavailable("writes under / cannot be discarded, so the job must start in another folder");
     } else if (fs::is_directory(path, error)) {
-      words.insert(words.end(), {"--overlay-src", path, "--tmp-overlay", path});
+      std::ranges::move(overlay(path), std::back_inserter(words));
     } else {
       words.insert(words.end(), {"--ro-bind-try", path, path});
     }
   }
+  words.insert(words.end(), {"--chdir", "/", "--", "/bin/sh", "-c", fmt::format("echo {}$$; read -r _", kReady)});
   return words;
 }
 
@@ -77,14 +83,30 @@ std::string read_greeting(const Descriptor& output) {
 
 }  // namespace
 
-Sandbox::Sandbox(const std::vector<MountRule>& rules, const JobSite& site) {
-  std::vector<std::string> arguments = mount_arguments(rules);
-  arguments.insert(arguments.end(),
-                   {"--chdir", "/", "--", "/bin/sh", "-c", fmt::format("echo {}$$; read -r _", kReady)});
+Sandbox::Sandbox(const std::vector<MountRule>& rules, const JobSite& site, const fs::path& scratch) {
+  const fs::path bubblewrap = find_bubblewrap(site);
+  std::string refusal = start(bubblewrap, bubblewrap_arguments(rules, [](const fs::path& folder) {
+                                return Words{"--overlay-src", folder, "--tmp-overlay", folder};
+                              }));
+  if (refusal.ends_with("Unknown option --overlay-src")) {  // it is older than 0.11
+    fs::create_directories(scratch);
+    Words words = {scratch};
+    const Words arguments = bubblewrap_arguments(rules, [&](const fs::path& folder) {
+      const fs::path view = scratch / std::to_string(words.size() - 1);
+      words.push_back(folder);
+      return Words{"--bind", view, folder};
+    });
+    words.insert(words.end(), {"--", bubblewrap});
+    words.insert(words.end(), arguments.begin(), arguments.end());
+    refusal = start(installed_path("libexec/preheat/preheat-overlays"), words);
+  }
+  if (holder_ <= 0) throw SandboxUnavailable(refusal);
+}
+
+std::string Sandbox::start(const fs::path& program, const std::vector<std::string>& arguments) {
   Pipe input;
   Pipe output;
-  bubblewrap_ = spawn(find_bubblewrap(site), arguments, {},
-                      {input.read_end.get(), output.write_end.get(), output.write_end.get()});
+  bubblewrap_ = spawn(program, arguments, {}, {input.read_end.get(), output.write_end.get(), output.write_end.get()});
   lifeline_ = std::move(input.write_end);
   output.write_end.close();
 
@@ -92,12 +114,12 @@ Sandbox::Sandbox(const std::vector<MountRule>& rules, const JobSite& site) {
   if (const size_t start = greeting.rfind(kReady); start != std::string::npos) {
     std::from_chars(greeting.data() + start + kReady.size(), greeting.data() + greeting.size(), holder_);
   }
-  if (holder_ > 0) return;
+  if (holder_ > 0) return {};
   lifeline_.close();
   ::waitpid(bubblewrap_, nullptr, 0);
   std::ranges::replace(greeting, '\n', ' ');
   greeting.erase(greeting.find_last_not_of(". ") + 1);
-  throw SandboxUnavailable(greeting.empty() ? "bwrap failed without a reason" : greeting);
+  return greeting.empty() ? "bwrap failed without a reason" : greeting;
 }
 
 Sandbox::~Sandbox() {

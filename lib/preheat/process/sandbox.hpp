@@ -32,8 +32,9 @@ class SandboxUnavailable : public std::runtime_error {
 /// devices and the rules. Several children can share it. It guards against accidents, not against malice.
 class Sandbox {
  public:
-  /// Looks for bwrap on the site's PATH. Throws SandboxUnavailable, with bubblewrap's own reason.
-  Sandbox(const std::vector<MountRule>& rules, const JobSite& site);
+  /// Looks for bwrap on the site's PATH. It may make the folder `scratch`, which stays empty. Throws
+  /// SandboxUnavailable, with bubblewrap's own reason.
+  Sandbox(const std::vector<MountRule>& rules, const JobSite& site, const fs::path& scratch);
   Sandbox(const Sandbox&) = delete;
   Sandbox& operator=(const Sandbox&) = delete;
   ~Sandbox();
@@ -42,6 +43,9 @@ class Sandbox {
   pid_t holder() const { return holder_; }
 
  private:
+  /// Why there is no holder; empty if there is one.
+  std::string start(const fs::path& program, const std::vector<std::string>& arguments);
+
   Descriptor lifeline_;
   pid_t bubblewrap_ = 0;
   pid_t holder_ = 0;

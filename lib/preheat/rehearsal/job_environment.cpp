@@ -51,12 +51,6 @@ Descriptor reserve_port(int& port) {
   return socket;
 }
 
-std::string full_host_name() {
-  std::array<char, 256> name{};
-  ::gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 }  // namespace
 
 Environment shared_variables(const Cluster& cluster, const JobSite& site, const LocalCache& cache) {

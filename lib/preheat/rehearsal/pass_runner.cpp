@@ -45,19 +45,6 @@ void spread_pauses(const Communicator& world, const RehearsedJob& job, int64_t& 
   job.tell_paused(ranks);
 }
 
-void add_listed(std::vector<MountRule>& rules, const std::vector<fs::path>& paths, Writes writes,
-                const std::string& key) {
-  for (const fs::path& path : paths) {
-    std::error_code error;
-    if (writes == Writes::real ? !fs::exists(path, error) : !fs::is_directory(path, error)) {
-      throw UsageError(fmt::format("{} lists {}, which is not a folder on this node; create it, or list one above it",
-                                   key, path.string()),
-                       key);
-    }
-    rules.push_back({path, writes});
-  }
-}
-
 }  // namespace
 
 PassRunner::PassRunner(const PhaseContext& context, RunFolder folder, const LocalCache& cache, Environment shared)
@@ -78,8 +65,8 @@ std::vector<MountRule> PassRunner::mount_rules(const StagedCache& staged) const 
     if (temp.is_absolute() && fs::is_directory(temp, error)) rules.push_back({temp, Writes::real});
   }
   rules.push_back({context_.site.folder, Writes::discarded});
-  add_listed(rules, context_.config.job.overlay, Writes::discarded, "job.overlay");
-  add_listed(rules, context_.config.job.writable, Writes::real, "job.writable");
+  for (const fs::path& path : context_.config.job.overlay) rules.push_back({path, Writes::discarded});
+  for (const fs::path& path : context_.config.job.writable) rules.push_back({path, Writes::real});
   rules.push_back({scratch_.parent_path(), Writes::real});
   for (const StagedFolder& folder : staged.folders()) rules.push_back({folder.real, Writes::real, folder.staged});
   return rules;
@@ -91,7 +78,7 @@ ChildSpec PassRunner::set_stage(Stage& stage) const {
   if (cluster.leads_node()) stage.cache.emplace(cache_);
   if (cluster.leads_node() && sandboxed) {
     try {
-      stage.sandbox.emplace(mount_rules(*stage.cache), context_.site);
+      stage.sandbox.emplace(mount_rules(*stage.cache), context_.site, scratch_.parent_path() / "overlays");
     } catch (const SandboxUnavailable& error) {
       throw UsageError(
           fmt::format("no sandbox can be made ({}); to rehearse without one, so that the job really writes "
