@@ -9,6 +9,7 @@
 #include "preheat/config/config.hpp"
 #include "preheat/health/units.hpp"
 #include "preheat/report/folding.hpp"
+#include "preheat/report/markup.hpp"
 #include "preheat/report/names.hpp"
 #include "preheat/report/report.hpp"
 
@@ -86,7 +87,8 @@ int list(const Options& options) {
   for (const CacheSummary& cache : summary.caches) {
     fmt::print("\n{}  {}, {} ({} in {}), used {}\n", cache.id, counted(cache.files, "file"), size_text(cache.bytes),
                size_text(cache.stored_bytes), counted(cache.packs, "pack"), age_text(cache.last_used));
-    for (const auto& [tag, value] : cache.fingerprint.fields) fmt::print("  {:<9} {}\n", tag, value);
+    for (const auto& [tag, value] : cache.fingerprint.fields)
+      fmt::print("  {:<9} {}\n", printable(tag), printable(value));
     std::vector<std::string> tools;
     for (const auto& [tool, count] : cache.entries) tools.push_back(fmt::format("{} {}", tool, count));
     fmt::print("  {:<9} {}\n", "entries", fmt::join(tools, ", "));
@@ -117,9 +119,9 @@ int verify(const Options& options) {
                        {"unreadable", problems(found.unreadable)}});
   } else {
     for (const auto& [path, problem] : found.damage) {
-      fmt::print("{} is damaged: {}{}\n", path.string(), problem, options.repair ? "; set aside" : "");
+      fmt::print("{} is damaged: {}{}\n", printable(path.string()), problem, options.repair ? "; set aside" : "");
     }
-    for (const auto& [path, problem] : found.unreadable) fmt::print("{}\n", problem);
+    for (const auto& [path, problem] : found.unreadable) fmt::print("{}\n", printable(problem));
     fmt::print("{}: {} {} and {} are sound\n", store.top().string(), found.entries,
                found.entries == 1 ? "entry" : "entries", counted(found.records, "record"));
     if (!found.damage.empty() && !options.repair) fmt::print("Add --repair to set the damage aside.\n");

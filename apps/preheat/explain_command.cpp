@@ -5,6 +5,7 @@
 #include "preheat/config/error.hpp"
 #include "preheat/files/files.hpp"
 #include "preheat/manifest/explanation.hpp"
+#include "preheat/report/markup.hpp"
 #include "preheat/report/names.hpp"
 #include "preheat/report/run_folder.hpp"
 
@@ -27,7 +28,7 @@ void print_text(const std::vector<Difference>& differences) {
   constexpr int kMostOfAKind = 12;
   std::map<std::string, int> counts;
   for (const Difference& difference : differences) {
-    if (++counts[difference.kind] <= kMostOfAKind) fmt::print("{}\n", difference.text);
+    if (++counts[difference.kind] <= kMostOfAKind) fmt::print("{}\n", printable(difference.text));
   }
   for (const auto& [kind, count] : counts) {
     if (count > kMostOfAKind) fmt::print("... and {} more {}s, with --json\n", count - kMostOfAKind, kind);

@@ -5,6 +5,7 @@
 #include "preheat/cache/library_versions.hpp"
 #include "preheat/cluster/cluster.hpp"
 #include "preheat/files/installation.hpp"
+#include "preheat/report/markup.hpp"
 #include "preheat/report/report.hpp"
 #include "run_command.hpp"
 
@@ -40,7 +41,7 @@ int main(int argc, char** argv) {
     }
     return runs.chosen() ? runs.execute(command, mistake) : exit_code;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "preheat: error: {}\n", error.what());
+    fmt::print(stderr, "preheat: error: {}\n", printable(error.what(), "\t\n"));
     return dynamic_cast<const UsageError*>(&error) != nullptr ? kExitUsage : kExitFailed;
   }
 }

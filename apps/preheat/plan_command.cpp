@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "commands.hpp"
+#include "preheat/report/markup.hpp"
 #include "preheat/run/outline.hpp"
 
 namespace preheat {
@@ -23,7 +24,7 @@ void add_plan_command(CLI::App& app, int& exit_code) {
   command->footer("Example:\n  preheat plan job.yaml --world 16");
   command->callback([options, &exit_code] {
     const Outline outline(options->request, options->world);
-    fmt::print("{}", options->json ? outline.json() : outline.text());
+    fmt::print("{}", options->json ? outline.json() : printable(outline.text(), "\n"));
     exit_code = 0;
   });
 }
