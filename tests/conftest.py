@@ -1,4 +1,5 @@
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,27 @@ def workspace(tmp_path):
 @pytest.fixture(scope="session")
 def observer(tmp_path_factory):
     return Observer(tmp_path_factory.mktemp("observer"))
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """Builds a library in e2e/stand_ins/ on first use, and returns its path."""
+    folder = tmp_path_factory.mktemp("stand-ins")
+
+    def build(source, name):
+        if not (folder / name).exists():
+            source_file = Path(__file__).parent / "e2e/stand_ins" / source
+            subprocess.run(["g++", "-std=c++20", "-shared", "-fPIC", source_file, "-o", folder / name], check=True)
+        return folder / name
+
+    return build
+
+
+@pytest.fixture
+def nvml(stand_in):
+    """Gives the variables under which a process sees the listed GPUs, in the form that the stand-in describes."""
+    folder = stand_in("nvml.cpp", "libnvidia-ml.so.1").parent
+    return lambda gpus: {"LD_LIBRARY_PATH": str(folder), "STAND_IN_GPUS": gpus}
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import time
 from pathlib import Path
 
@@ -37,18 +36,6 @@ if model == "broken":
 entry = Path(os.environ["SGLANG_DG_CACHE_DIR"], "cache", model)
 entry.mkdir(parents=True, exist_ok=True)
 (entry / "kernel.cubin").write_text(model)
-"""
-# NVML on a node with one sm_90 GPU, whose name is in $GPU_MODEL.
-NVML = """
-#include <cstdio>
-#include <cstdlib>
-extern "C" {
-int nvmlInit_v2() { return 0; }
-int nvmlDeviceGetCount_v2(unsigned* count) { *count = 1; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned, void**) { return 0; }
-int nvmlDeviceGetCudaComputeCapability(void*, int* major, int* minor) { *major = 9; *minor = 0; return 0; }
-int nvmlDeviceGetName(void*, char* name, unsigned size) { return snprintf(name, size, "%s", getenv("GPU_MODEL")) < 0; }
-}
 """
 LOADER = ["--model-loader-extra-config", '{"enable_multithread_load": true, "num_threads": 64}']
 
@@ -94,14 +81,12 @@ def test_success_is_remembered_until_the_arguments_versions_or_cache_change(sgla
     assert len(calls(sglang)) == 4
 
 
-def test_it_runs_again_on_another_model_of_gpu_and_never_on_another_architecture(sglang):
-    library = sglang.folder / "libnvidia-ml.so.1"
-    subprocess.run(["g++", "-shared", "-fPIC", sglang.write("nvml.cpp", NVML), "-o", library], check=True)
-    sglang.environment |= {"LD_LIBRARY_PATH": str(sglang.folder), "GPU_MODEL": "H100"}
+def test_it_runs_again_on_another_model_of_gpu_and_never_on_another_architecture(sglang, nvml):
+    sglang.environment |= nvml("GPU-a:sound")
     refusal = gemm(sglang, "good:1", "--target", "b200").expect(2).output
     assert "this node's GPUs (sm_90), but the target is sm_100" in refusal
-    for model, runs in (("H100", 1), ("H100", 1), ("H20", 2)):
-        gemm(sglang, "good:1", "--target", "h100", env={"GPU_MODEL": model}).expect(0)
+    for model, runs in (("sound", 1), ("sound", 1), ("h20", 2)):
+        gemm(sglang, "good:1", "--target", "h100", env=nvml(f"GPU-a:{model}")).expect(0)
         assert len(calls(sglang)) == runs
 
 

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -22,20 +21,6 @@ THREE_NODES = ["n1", "n2", "n3"]
 def hosts():
     with Hosts(4) as hosts:
         yield hosts
-
-
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    """Builds a library in stand_ins/ on first use, and returns its path."""
-    folder = tmp_path_factory.mktemp("stand-ins")
-
-    def build(source, name):
-        if not (folder / name).exists():
-            source_file = Path(__file__).parent / "stand_ins" / source
-            subprocess.run(["g++", "-std=c++20", "-shared", "-fPIC", source_file, "-o", folder / name], check=True)
-        return folder / name
-
-    return build
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import fcntl
 import os
 import random
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -171,18 +170,8 @@ def test_a_store_that_others_can_write_is_refused(workspace):
     assert upkeep(workspace, "list", "--set", "cache.allow_other_writers=true")["caches"]
 
 
-def test_the_gpus_architecture_is_in_the_fingerprint(workspace):
-    source = workspace.write(
-        "nvml.cpp",
-        """extern "C" {
-        int nvmlInit_v2() { return 0; }
-        int nvmlDeviceGetCount_v2(unsigned* count) { *count = 2; return 0; }
-        int nvmlDeviceGetHandleByIndex_v2(unsigned, void**) { return 0; }
-        int nvmlDeviceGetCudaComputeCapability(void*, int* major, int* minor) { *major = 9; *minor = 0; return 0; }
-        }""",
-    )
-    subprocess.run(["g++", "-shared", "-fPIC", source, "-o", workspace.folder / "libnvidia-ml.so.1"], check=True)
-    workspace.environment["LD_LIBRARY_PATH"] = str(workspace.folder)
+def test_the_gpus_architecture_is_in_the_fingerprint(workspace, nvml):
+    workspace.environment |= nvml("GPU-a:sound GPU-b:sound")
     write_files(workspace.cache, make_files(1, 10))
     workspace.run([*phases(workspace, "publish"), "--set", "device=cpu"]).expect(0)
     assert [cache["fingerprint"]["gpu"] for cache in upkeep(workspace, "list")["caches"]] == ["sm_90"]

@@ -12,7 +12,7 @@ using testing::HasSubstr;
 
 class Sharing : public CacheNodes {
  protected:
-  Receipt share(const Fingerprint& fingerprint = {}) const { return share_entries(cluster_, cache(), fingerprint); }
+  std::string share(const Fingerprint& fingerprint = {}) const { return share_entries(cluster_, cache(), fingerprint); }
 
   /// A file that is received is a new one, even where it has the name and content of the old.
   std::map<std::string, ino_t> inodes_of(const Files& files) const {
@@ -37,11 +37,11 @@ class Sharing : public CacheNodes {
 TEST_F(Sharing, EveryNodeGetsEverythingOnce) {
   constexpr size_t kSeveralFrames = 4'500'000;
   compile(work_of(rank_, kSeveralFrames));
-  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(share(), "");
   const Files held = files_in(root_);
   EXPECT_TRUE(held == work_of_all(kSeveralFrames));
   const auto before = inodes_of(held);
-  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(share(), "");
   EXPECT_EQ(inodes_of(held), before);
 }
 
@@ -55,7 +55,7 @@ TEST_F(Sharing, ANodeReceivesOnlyWhatItLacks) {
   }
   compile(mine);
   const auto before = inodes_of(mine);
-  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(share(), "");
   EXPECT_EQ(inodes_of(mine), before);
   EXPECT_EQ(files_in(root_), all);
 }
@@ -64,27 +64,27 @@ TEST_F(Sharing, TwoBuildsOfAnEntryAreNeverMixed) {
   const auto build = [](int rank) { return Files{{fmt::format("triton/K/{}.cubin", rank), "code"}}; };
   const bool builds = rank_ < 2;
   if (builds) compile(build(rank_));
-  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(share(), "");
   EXPECT_EQ(files_in(root_), build(builds ? rank_ : 0));
 }
 
 TEST_F(Sharing, TheNewestRewriteSpreads) {
   compile({{"listed/TOOL/index", "old"}});
   if (rank_ == last_) rewrite("listed/TOOL/index", "new");
-  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(share(), "");
   EXPECT_EQ(read_file(root_ / "listed/TOOL/index"), "new");
 }
 
 TEST_F(Sharing, FingerprintsKeepNodesApart) {
   compile(work_of(rank_));
-  EXPECT_EQ(share({.fields = {{"cpu", std::to_string(rank_ % 2)}}}).error, "");
+  EXPECT_EQ(share({.fields = {{"cpu", std::to_string(rank_ % 2)}}}), "");
   EXPECT_EQ(files_in(root_), work_of_all(100, rank_ % 2, 2));
 }
 
 TEST_F(Sharing, OnlyLeadersTouchTheCache) {
   const Cluster pairs(world_, RankGrid({}, world_.size()), std::to_string(rank_ / 2));
   compile(work_of(rank_));
-  EXPECT_EQ(share_entries(pairs, cache(), {}).error, "");
+  EXPECT_EQ(share_entries(pairs, cache(), {}), "");
   EXPECT_EQ(files_in(root_), pairs.leads_node() ? work_of_all(100, 0, 2) : work_of(rank_));
 }
 
@@ -93,8 +93,7 @@ TEST_F(Sharing, AFullDiskBlamesItsNodeAndStarvesNoOther) {
   constexpr size_t kSize = 4'500'000;
   compile(work_of(rank_, kSize));
   const FileSizeLimit limit(rank_ == 1 ? kSize / 2 : RLIM_INFINITY);
-  const Receipt receipt = share();
-  EXPECT_THAT(receipt.error, rank_ == 1 ? testing::Matcher<std::string>(HasSubstr("cannot write")) : "");
+  EXPECT_THAT(share(), rank_ == 1 ? testing::Matcher<std::string>(HasSubstr("cannot write")) : "");
   EXPECT_TRUE(files_in(root_) == (rank_ == 1 ? work_of(rank_, kSize) : work_of_all(kSize)));
 }
 
@@ -102,7 +101,7 @@ TEST_F(Sharing, SilentDamageIsNotSpreadButMended) {
   if (last_ < 2) GTEST_SKIP() << "needs three nodes";
   if (rank_ < 2) compile(work_of(0));
   if (rank_ == 0) flip_byte(root_ / "inductor/ab/c0.so", 100);
-  EXPECT_EQ(share().error, "");
+  EXPECT_EQ(share(), "");
   EXPECT_EQ(files_in(root_), work_of(0));
 }
 

@@ -46,7 +46,7 @@ TEST(Config, ReadsAsPeopleWrite) {
 }
 
 TEST(Config, JsonMayHaveCommentsAndTrailingCommas) {
-  const auto from = [](std::string_view json) { return read_config(Setting::parse(json, "job.json", "/jobs")); };
+  const auto from = [](std::string_view text) { return read_config(Setting::parse(text, "job.json", "/jobs")); };
   const Config config = from(R"(// the "job"
 {
 	"parallel": {"pp": 2, /* "tp": 4,

@@ -30,8 +30,8 @@ bool share_once(const Communicator& group, const LocalCache& cache, Scrutiny scr
 
 }  // namespace
 
-Receipt share_entries(const Cluster& cluster, const LocalCache& cache, const Fingerprint& fingerprint) {
-  Receipt receipt;
+std::string share_entries(const Cluster& cluster, const LocalCache& cache, const Fingerprint& fingerprint) {
+  std::string problem;
   if (cluster.leads_node()) {
     const Communicator group = cluster.leaders().split(fingerprint.id());
     FirstError error;
@@ -41,10 +41,10 @@ Receipt share_entries(const Cluster& cluster, const LocalCache& cache, const Fin
       if (group.all(sent_all)) break;
       if (!sent_all) scrutiny = Scrutiny::every_byte;
     }
-    receipt.error = error.message();
+    problem = error.message();
   }
   cluster.world().barrier();
-  return receipt;
+  return problem;
 }
 
 }  // namespace preheat

@@ -8,13 +8,10 @@
 
 namespace preheat {
 
-/// How the sharing went on a node. Only its leader's is filled in.
-struct Receipt {
-  std::string error;  ///< What went wrong on this node's own disk; empty if nothing did.
-};
-
 /// Gives every node each entry that any node of the same fingerprint has. Collective over the world; only the
 /// leaders' fingerprints are read. A disk error is returned rather than thrown, so that all ranks stay in step.
-[[nodiscard]] Receipt share_entries(const Cluster& cluster, const LocalCache& cache, const Fingerprint& fingerprint);
+/// On a node's leader, returns what went wrong on that node's own disk; empty if nothing did.
+[[nodiscard]] std::string share_entries(const Cluster& cluster, const LocalCache& cache,
+                                        const Fingerprint& fingerprint);
 
 }  // namespace preheat

@@ -76,8 +76,8 @@ bool Rehearsal::compiles_something(const PassResult& result) {
 bool Rehearsal::share() {
   if (context_.cluster.node_count() > 1) {
     context_.journal.progress("sharing");
-    const Receipt receipt = share_entries(context_.cluster, cache_, fingerprint_);
-    if (!receipt.error.empty()) context_.journal.fail("share", receipt.error);
+    const std::string error = share_entries(context_.cluster, cache_, fingerprint_);
+    if (!error.empty()) context_.journal.fail("share", error);
   }
   return context_.cluster.world().all(!context_.journal.failed());
 }

@@ -62,6 +62,11 @@ int nvmlDeviceGetCudaComputeCapability(const std::string* gpu, int* major, int* 
   return kSuccess;
 }
 
+int nvmlDeviceGetName(const std::string* gpu, char* name, unsigned size) {
+  std::snprintf(name, size, "NVIDIA %s", is(gpu, "ampere") ? "A100" : is(gpu, "h20") ? "H20" : "H100");
+  return kSuccess;
+}
+
 int nvmlDeviceGetEccMode(const std::string* gpu, int* current, int* pending) {
   *current = *pending = is(gpu, "ecc-off") ? 0 : 1;
   return is(gpu, "consumer") ? kNotSupported : kSuccess;
