@@ -126,6 +126,7 @@ void PassRunner::attend(RehearsedJob& job, const Pass& pass, PassResult& result)
     } else if (overdue != 0) {
       result.timed_out = true;
       job.overrun(fmt::format("timeouts.compile ({:g} s)", context_.config.timeouts.of(Phase::compile).count()));
+      result.clean = !world.any(job.failure().has_value());  // the last jobs may have got through just now
       return;
     } else if (pass.mode != AgentMode::replay) {
       spread_pauses(world, job, paused);
