@@ -85,6 +85,24 @@ def test_a_stuck_job_is_named_with_its_stack_and_last_collective(workspace):
 
 
 @pytest.mark.slow
+def test_a_stuck_job_is_named_when_the_jobs_own_timeout_ends_its_peer_first(workspace):
+    hasty = """
+        import datetime
+        dist.barrier()
+        hasty = dist.new_group(timeout=datetime.timedelta(seconds=10))
+        def read_batch():
+            time.sleep(1000)
+    """
+    stuck = """
+        if step == 2:
+            read_batch() if rank == 1 else dist.all_reduce(torch.ones(1), group=hasty)
+    """
+    result = rehearse(workspace, write_tiny_job(workspace, hasty, stuck)).expect(3)
+    assert workspace.culprits() == [1]
+    assert "in read_batch" in result.stdout
+
+
+@pytest.mark.slow
 def test_slow_is_not_dead(workspace):
     job = write_tiny_job(workspace, before="if rank == 1 and in_pass == 'replay': time.sleep(9)")
     rehearse(workspace, job, timeouts={"heartbeat": 3}).expect(0)

@@ -24,9 +24,15 @@ std::vector<std::string> lines_of(const std::string& text) {
   return lines;
 }
 
+bool tells_of_timeout(const std::string& line) {
+  return mentions(line, {"gloo", "Gloo", "DistStoreError", "NCCL"}) &&
+         mentions(line, {"Timed out waiting", "Timed out after", "wait timeout after", "timeout caused pair closure",
+                         "collective operation timeout"});
+}
+
 /// A reset connection counts only if it was one of PyTorch's own: a download can fail with the same words.
 bool tells_of_lost_peer(const std::string& line) {
-  return mentions(line, {"DistNetworkError", "DistStoreError", "ncclRemoteError"}) ||
+  return tells_of_timeout(line) || mentions(line, {"DistNetworkError", "DistStoreError", "ncclRemoteError"}) ||
          (mentions(line, {"gloo", "Gloo", "c10d", "TCPStore", "NCCL"}) &&
           mentions(line, {"closed by peer", "reset by peer", "Broken pipe", "Connection refused", "Timed out waiting",
                           "remote process exited", "Connection was likely closed", "Socket closed"}));
@@ -102,14 +108,17 @@ Failure diagnose_crash(const Account& account, const std::optional<ExitStatus>& 
   if (!account.refusal.empty()) return {Fault::usage, account.refusal};
   if (!account.error.empty()) {
     return {tells_of_lost_peer(account.error) ? Fault::consequence : Fault::own,
-            fmt::format("the job raised {}{}", account.error, advice_for(account, account.error)), account.traceback};
+            fmt::format("the job raised {}{}", account.error, advice_for(account, account.error)), account.traceback,
+            tells_of_timeout(account.error)};
   }
   constexpr int kShellSignalBase = 128;
   const bool killed = status->signal == SIGKILL || status->code == kShellSignalBase + SIGKILL;
   if (killed && memory_kills > 0) return {Fault::own, "the job ran out of memory, and the kernel killed it", log_tail};
-  const bool lost_peer = !killed && std::ranges::any_of(lines_of(log_tail), tells_of_lost_peer);
+  const std::vector<std::string> lines = lines_of(log_tail);
+  const bool lost_peer = !killed && std::ranges::any_of(lines, tells_of_lost_peer);
   return {lost_peer ? Fault::consequence : Fault::own,
-          fmt::format("the job {}{}", status->describe(), advice_for(account, log_tail)), log_tail};
+          fmt::format("the job {}{}", status->describe(), advice_for(account, log_tail)), log_tail,
+          lost_peer && std::ranges::any_of(lines, tells_of_timeout)};
 }
 
 Failure diagnose_early_end(const Account& account, const std::string& log_tail) {

@@ -13,6 +13,7 @@ struct Failure {
   Fault fault = Fault::own;
   std::string detail;
   std::string excerpt;
+  bool gave_up_waiting = false;  ///< A consequence of the job's own timeout, so a peer that still runs may be stuck.
 };
 
 /// For a job that raised, ended badly or was refused. One that only lost its connection to a peer is a consequence.

@@ -121,8 +121,11 @@ void PassRunner::attend(RehearsedJob& job, const Pass& pass, PassResult& result)
     result.clean = any_running == 0 && any_failure == 0;
     if (any_running == 0) return;
     if (any_failure != 0) {
-      if (overdue != 0 || ++rounds_since_failure > (any_fault != 0 ? kRoundsAfterFault : kRoundsAfterConsequence))
-        return;
+      if (overdue == 0 && ++rounds_since_failure <= (any_fault != 0 ? kRoundsAfterFault : kRoundsAfterConsequence))
+        continue;
+      if (any_fault == 0 && world.any(job.failure() && job.failure()->gave_up_waiting))
+        job.overrun("the timeout of its peers' process group");
+      return;
     } else if (overdue != 0) {
       result.timed_out = true;
       job.overrun(fmt::format("timeouts.compile ({:g} s)", context_.config.timeouts.of(Phase::compile).count()));

@@ -43,7 +43,7 @@ class RehearsedJob {
   /// Tells the agent which ranks have paused, so that it can pause too if it waits for one of them.
   void tell_paused(const std::vector<int>& ranks) const;
 
-  /// Fails a job that is still running, with its Python stack. `limit` names the setting.
+  /// Fails a job that is still running, with its Python stack. `limit` names what it has outlasted.
   void overrun(const std::string& limit);
   /// Ends the job and all that it started.
   void stop();
