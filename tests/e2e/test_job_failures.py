@@ -128,6 +128,12 @@ def test_a_job_that_ends_before_its_first_step_does_not_pass(workspace, command,
     assert cause in result.stdout
 
 
+@pytest.mark.slow
+def test_a_proof_with_no_work_left_does_not_pass(workspace):
+    job = write_tiny_job(workspace, before="if in_pass == 'prove': dist.barrier(); sys.exit()")
+    assert "nothing is proven" in rehearse(workspace, job, ranks=1).expect(1).stdout
+
+
 def test_verify_fails_on_an_empty_cache_every_time(workspace):
     job = write_tiny_job(workspace)
     for _ in range(2):

@@ -25,6 +25,10 @@ std::string first_compiled(const Account& account) {
                                          : account.graphs_compiled.front();
 }
 
+bool uses_compiler(const Account& account) {
+  return account.graphs_loaded + account.compilations() > 0 || account.loaded_triton_kernel;
+}
+
 }  // namespace
 
 Rehearsal::Rehearsal(const PhaseContext& context, const RunFolder& folder, const LocalCache& cache,
@@ -64,12 +68,19 @@ bool Rehearsal::got_through(const Pass& pass, const PassResult& result) {
 }
 
 bool Rehearsal::compiles_something(const PassResult& result) {
-  const Account& account = result.account;
-  if (context_.cluster.world().any(account.graphs_loaded + account.compilations() > 0 || account.loaded_triton_kernel))
-    return true;
+  if (context_.cluster.world().any(uses_compiler(result.account))) return true;
   context_.journal.fail("graphs",
                         "the job compiled nothing on any rank: it ran no torch.compile graph with the inductor "
                         "back end; turn its compilation on, or raise job.steps if that starts later");
+  return false;
+}
+
+bool Rehearsal::proves_something(const Pass& pass, const PassResult& result) {
+  if (!got_through(pass, result)) return false;
+  if (context_.cluster.world().any(result.account.called || uses_compiler(result.account))) return true;
+  context_.journal.fail(pass.name,
+                        "the job ran nothing compiled in this pass, so nothing is proven; if it resumes from what an "
+                        "earlier pass wrote, let the sandbox discard that: list the folder in job.overlay");
   return false;
 }
 
@@ -153,7 +164,7 @@ void Rehearsal::warm() {
   if (!record() || !compile_all_stages() || !share()) return;
 
   PassResult proof = run(kProve, true);
-  if (!got_through(kProve, proof)) return;
+  if (!proves_something(kProve, proof)) return;
   check_gradients_agree(context_.cluster.world(), proof.account, context_.config.job.gradient_tolerance,
                         context_.journal);
   if (!share()) return;
@@ -163,7 +174,7 @@ void Rehearsal::warm() {
                             "real communication reached what the tape did not: " + first_compiled(proof.account));
     }
     proof = run(kProveAgain, true);
-    if (!got_through(kProveAgain, proof) || !share()) return;
+    if (!proves_something(kProveAgain, proof) || !share()) return;
   }
   judge_proof(proof, kProve.name);
   sum_up();

@@ -27,6 +27,8 @@ class Rehearsal {
   /// Whether the pass was clean. If not, this rank's part in that goes into the journal.
   bool got_through(const Pass& pass, const PassResult& result);
   bool compiles_something(const PassResult& result);
+  /// Whether a proof was clean and had work left to do.
+  bool proves_something(const Pass& pass, const PassResult& result);
   bool record();
   bool compile_all_stages();
   bool share();
