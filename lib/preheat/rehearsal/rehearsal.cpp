@@ -134,11 +134,11 @@ bool Rehearsal::compile_all_stages() {
   return true;
 }
 
-void Rehearsal::judge_proof(const PassResult& result, const std::string& name) {
+void Rehearsal::judge_proof(const PassResult& result) {
   const Account& account = result.account;
   if (account.compilations() > 0) {
-    context_.journal.fail(
-        name, fmt::format("the job compiled {}, starting with {}", account.compiled_text(), first_compiled(account)));
+    context_.journal.fail(kProve.name, fmt::format("the job compiled {}, starting with {}", account.compiled_text(),
+                                                   first_compiled(account)));
     return;
   }
   context_.journal.count("compile.graphs_retraced", account.graphs_retraced);
@@ -147,7 +147,7 @@ void Rehearsal::judge_proof(const PassResult& result, const std::string& name) {
   if (account.graphs_retraced > 0) {
     detail += fmt::format("; PyTorch traces {} again at every start", counted(account.graphs_retraced, "graph"));
   }
-  context_.journal.pass(name, detail);
+  context_.journal.pass(kProve.name, detail);
 }
 
 void Rehearsal::sum_up() {
@@ -176,7 +176,7 @@ void Rehearsal::warm() {
     proof = run(kProveAgain, true);
     if (!proves_something(kProveAgain, proof) || !share()) return;
   }
-  judge_proof(proof, kProve.name);
+  judge_proof(proof);
   sum_up();
 }
 
@@ -184,7 +184,7 @@ void Rehearsal::verify() {
   const PassResult proof = run(kVerify, false);
   if (!got_through(kVerify, proof) || !compiles_something(proof)) return;
   check_gradients_are_finite(context_.cluster.world(), proof.account, "compiled", context_.journal);
-  judge_proof(proof, kProve.name);
+  judge_proof(proof);
   sum_up();
 }
 

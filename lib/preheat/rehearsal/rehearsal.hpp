@@ -32,7 +32,7 @@ class Rehearsal {
   bool record();
   bool compile_all_stages();
   bool share();
-  void judge_proof(const PassResult& result, const std::string& name);
+  void judge_proof(const PassResult& result);
   void sum_up();
 
   const PhaseContext& context_;
