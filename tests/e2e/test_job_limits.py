@@ -46,6 +46,17 @@ def test_free_memory_is_what_the_jobs_control_group_has_left(workspace, memory_g
         assert most_compilers_at_once(workspace, 1, enter, **settings) == expected
 
 
+@pytest.mark.slow
+def test_a_job_whose_stdout_is_its_own_object_is_still_stopped(workspace):
+    tee = """
+        class Tee:
+            write, flush = sys.stdout.write, sys.stdout.flush
+        sys.stdout = Tee()
+    """
+    workspace.launch(1, "run", command=write_tiny_job(workspace, before=tee)).expect(0)
+    assert timeline(workspace, 0, "prove", "pause")
+
+
 def test_an_old_pytorch_is_refused(workspace):
     workspace.write("torch/__init__.py", '__version__ = "2.9.1+cpu"')
     result = workspace.launch(1, "run", "--phases", "compile", command=["python", "-c", "import torch"])

@@ -31,7 +31,7 @@ def pause(held: bool = False) -> NoReturn:
     while held and _compiles:  # or its kernels would be cut off half-written
         time.sleep(0.05)
     for stream in (sys.stdout, sys.stderr):
-        if stream is not None and not stream.closed:
+        with contextlib.suppress(Exception):  # it may be closed, or any object of the job's own
             stream.flush()
     inputs.note_modules()
     events.emit("pause", held=held)
