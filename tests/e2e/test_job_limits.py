@@ -105,7 +105,10 @@ def test_a_replay_that_would_poll_for_ever_gives_way_to_real_communication(works
 def test_inference_runs_to_its_end_with_a_warning(workspace, observer):
     observer.equip(workspace)
     skip_compiler_probes(workspace)
-    workspace.write("job.py", "import torch\nfor n in range(2, 12): torch.compile(torch.mm)(*torch.ones(2, n, n))")
+    job = "import os, torch\nfor n in range(2, 12): torch.compile(torch.mm)(*torch.ones(2, n, n))\n"
+    workspace.write("job.py", job + "if os.environ.get('PREHEAT_REHEARSAL') != 'record': import late\n")
+    workspace.write("late.py", "")
     assert "set job.calls" in workspace.launch(1, "run", command=["python", "job.py"]).expect(0).stdout
     assert not timeline(workspace, 0, "prove", "pause")
+    assert "late.py" in (workspace.out / "manifest.json").read_text(), "a module that only compiled passes load"
     observer.torchrun(workspace, 1, ["job.py"]).assert_warm()

@@ -5,6 +5,7 @@ itself: each piece is installed once the job has imported the module that the pi
 what PyTorch puts in a cache key.
 """
 
+import atexit
 from types import ModuleType
 
 from preheat_agent import (
@@ -64,6 +65,7 @@ def _join_dynamo(dynamo: ModuleType) -> None:
     dynamo.eval_frame.skip_code(after_step.__code__)  # traced as part of its caller, but never by itself
     calls.install(dynamo.eval_frame)
     garbage.pause_while_compiling(dynamo)
+    atexit.register(inputs.note_modules)  # for a job that ends before it is paused
     if settings.MODE == "record":
         dynamo.set_stance("force_eager")
 
