@@ -58,7 +58,6 @@ def test_torchtitan_with_pipeline_parallelism(workspace, observer):
     workspace.write("tokenizer/tokenizer_config.json", json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
     workspace.run(["python", "-c", MAKE_TOKENIZER]).expect(0)
     workspace.write("data/data.json", "".join(json.dumps({"text": str(7**power)}) + "\n" for power in range(200)))
-    workspace.environment["HF_HUB_OFFLINE"] = "1"
     _python, _m, module, *options = command_of(workspace, config)
     assert module == "torchtitan.train"
     job = ["titan_on_cpu.py", *options]
@@ -82,12 +81,12 @@ def test_hugging_faces_trainer_under_ddp(workspace, observer):
     download = (
         f"import huggingface_hub as hub; hub.snapshot_download('distilbert/distilgpt2', allow_patterns={patterns})"
     )
-    if (fetched := workspace.run(["python", "-c", download])).code != 0:
+    if (fetched := workspace.run(["python", "-c", download], env={"HF_HUB_OFFLINE": "0"})).code != 0:
         pytest.skip(f"distilgpt2 cannot be downloaded: {fetched.output[-300:]}")
-    workspace.environment["HF_HUB_OFFLINE"] = "1"
     job = [*command_of(workspace, config)[1:], "--use_cpu=true", "--ddp_backend=gloo"]
 
-    workspace.launch(2, "run", config, command=["python", *job]).expect(0)
+    result = workspace.launch(2, "run", config, command=["python", *job]).expect(0)
+    assert "dropout differs by design" in result.stdout
     assert passes(workspace) == ["record", "replay", "prove"]
     assert not (workspace.folder / "checkpoints").exists()
     warm = observer.torchrun(workspace, 2, job)
