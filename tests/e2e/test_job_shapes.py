@@ -13,18 +13,23 @@ from support.workspace import SOURCE
 
 pytestmark = pytest.mark.slow
 
-DATA_PARALLEL = """
-import sys
+GLOO = """
+import itertools, os, sys
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 
 dist.init_process_group("gloo")
-settings = [{"width": 8} if dist.get_rank() == 0 else None]
+rank = dist.get_rank()
+"""
+
+DATA_PARALLEL = """
+from torch.distributed.fsdp import fully_shard
+
+settings = [{"width": 8} if rank == 0 else None]
 dist.broadcast_object_list(settings)
 width = settings[0]["width"]
 flag = torch.zeros(1)
-if dist.get_rank() == 0:
+if rank == 0:
     assert dist.recv(flag) == 1 and flag.item() == 7
 else:
     dist.send(flag + 7, 0)
@@ -53,12 +58,8 @@ dist.destroy_process_group()
 """
 
 INTERLEAVED = """
-import torch
-import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 
-dist.init_process_group("gloo")
-rank = dist.get_rank()
 layers = {index: torch.nn.Linear(8 + index, 9 + index, bias=False) for index in (rank, rank + 2)}
 stages = [PipelineStage(torch.compile(layer, dynamic=False), index, 4, "cpu") for index, layer in layers.items()]
 schedule = ScheduleInterleaved1F1B(stages, 4, loss_fn=torch.nn.functional.mse_loss)
@@ -71,12 +72,8 @@ dist.barrier()
 """
 
 EXPERTS = """
-import torch
-import torch.distributed as dist
 from torch.distributed.nn.functional import all_to_all_single
 
-dist.init_process_group("gloo")
-rank = dist.get_rank()
 torch.manual_seed(rank)
 layer = torch.nn.Linear(8, 8, bias=False)
 expert = torch.compile(layer)
@@ -144,12 +141,6 @@ for step in range(8):
 
 # The first and last stages are frozen, and the last only takes what it is given.
 FROZEN = """
-import itertools, os, sys
-import torch
-import torch.distributed as dist
-
-dist.init_process_group("gloo")
-rank = dist.get_rank()
 layer = torch.nn.Linear(8 + rank, 9 + rank, bias=False).requires_grad_(rank == 1 and sys.argv[1] == "train")
 stage = torch.compile(layer)
 optimizer = torch.optim.SGD(layer.parameters(), lr=0.01) if layer.weight.requires_grad else None
@@ -215,14 +206,14 @@ def rehearse(workspace, command, ranks=2, **settings):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_module_with_objects_a_data_loader_and_two_optimizers(workspace, observer, pytorch, kind):
-    workspace.write("job.py", DATA_PARALLEL)
+    workspace.write("job.py", GLOO + DATA_PARALLEL)
     rehearse(workspace, ["python", "-m", "job", kind], **{"job.gradient_tolerance": 1e-4})
     assert [check["status"] for check in checks(workspace, "gradients")] == ["pass", "pass"]
     observer.torchrun(workspace, 2, ["-m", "job", kind]).assert_warm()
 
 
 def test_an_interleaved_schedule_behind_a_shell_wrapper(workspace, observer, pytorch):
-    workspace.write("job.py", INTERLEAVED)
+    workspace.write("job.py", GLOO + INTERLEAVED)
     workspace.write("run.sh", '#!/bin/sh\npython -c "import torch"\npython job.py\necho done\n').chmod(0o755)
     rehearse(workspace, ["./run.sh"], **{"parallel": {"pp": 2, "virtual_stages": 2}})
     job = observer.torchrun(workspace, 2, ["--no-python", "./run.sh"])
@@ -231,7 +222,7 @@ def test_an_interleaved_schedule_behind_a_shell_wrapper(workspace, observer, pyt
 
 
 def test_experts_with_sizes_that_depend_on_the_data(workspace, observer):
-    workspace.write("job.py", EXPERTS)
+    workspace.write("job.py", GLOO + EXPERTS)
     rehearse(workspace, ["python", "job.py"])
     observer.torchrun(workspace, 2, ["job.py"]).assert_warm()
 
@@ -270,14 +261,14 @@ def test_an_optimizer_of_the_users_own_inside_a_larger_graph(workspace, observer
 
 
 def test_frozen_stages(workspace, observer, pytorch):
-    workspace.write("job.py", FROZEN)
+    workspace.write("job.py", GLOO + FROZEN)
     assert "warning" not in rehearse(workspace, ["python", "job.py", "train"], ranks=3).stdout
     assert [timeline(workspace, rank, "prove", "pause")[0]["held"] for rank in range(3)] == [True, False, True]
     observer.torchrun(workspace, 3, ["job.py", "train"]).assert_warm()
 
 
 def test_endless_inference_to_a_stated_limit(workspace, observer):
-    workspace.write("job.py", FROZEN)
+    workspace.write("job.py", GLOO + FROZEN)
     rehearse(workspace, ["python", "job.py", "serve"], **{"job.calls": 4})
     observer.torchrun(workspace, 2, ["job.py", "serve"]).assert_warm()
 
