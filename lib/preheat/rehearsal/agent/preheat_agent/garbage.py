@@ -1,6 +1,6 @@
 """Keeps Python's cycle collector from walking PyTorch's million objects while it imports and compiles.
 
-Outside those two, collection is as the job has it, so a rehearsal frees tensors no later than the job would.
+Outside those two, collection is as the job has it, but a cycle among objects that are older than such an import stays.
 """
 
 import gc
