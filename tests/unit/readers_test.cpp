@@ -1,5 +1,5 @@
-// Feeds each reader damaged copies of good input. It must accept them or refuse them in its own way, and at once.
-// PREHEAT_FUZZ_SECONDS makes each test go on for that long, from a new seed.
+// Feeds each reader damaged copies of good input. It must accept them or refuse them in its own way.
+// PREHEAT_FUZZ_SECONDS makes each test go on for that long, from a new seed, and print its slowest input.
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
@@ -11,6 +11,7 @@
 #include "preheat/report/judge.hpp"
 #include "preheat/report/junit.hpp"
 #include "preheat/run/outline.hpp"
+#include "support/mutator.hpp"
 #include "support/scratch_folder.hpp"
 #include "support/usage_error.hpp"
 
@@ -18,85 +19,6 @@ namespace preheat {
 namespace {
 
 constexpr int kSeededRounds = 500;
-
-class Mutator {
- public:
-  Mutator(std::vector<std::string> samples, uint32_t seed) : samples_(std::move(samples)), bits_(seed) {}
-
-  std::string next() {
-    std::string text = pick(samples_);
-    for (size_t changes = 1 + below(3); changes > 0; --changes) change(text);
-    return text;
-  }
-
-  /// Input that was accepted is a start from which to get further.
-  void keep(const std::string& text) {
-    constexpr size_t kMostKept = 200;
-    if (text.size() > 2 * samples_.front().size() + 4096 || text.size() < 40) return;
-    (samples_.size() < originals_ + kMostKept ? samples_.emplace_back() : samples_[originals_ + below(kMostKept)]) =
-        text;
-  }
-
- private:
-  size_t below(size_t limit) { return bits_() % limit; }
-  const std::string& pick(const std::vector<std::string>& list) { return list[below(list.size())]; }
-
-  void change(std::string& text) {
-    static const std::vector<std::string> kValues = {"0",
-                                                     "-1",
-                                                     "1",
-                                                     "2",
-                                                     "3",
-                                                     "7",
-                                                     "64",
-                                                     "4096",
-                                                     "2147483647",
-                                                     "2147483648",
-                                                     "9223372036854775807",
-                                                     "0.5",
-                                                     "1e18",
-                                                     "1e308",
-                                                     "-1e308",
-                                                     "null",
-                                                     "true",
-                                                     "[]",
-                                                     "{}",
-                                                     "\"\"",
-                                                     "[0]",
-                                                     "1_0",
-                                                     "nan",
-                                                     "auto"};
-    static const std::vector<std::string> kMarks = {"\n", "\r",   "\t", " ",    "\"",      "'",  "[",
-                                                    "]",  "{",    "}",  ",",    ": ",      "- ", "&a ",
-                                                    "*a", "<<: ", "$",  "\xff", "\\ud800", "#",  "~"};
-    const size_t place = below(text.size() + 1);
-    const size_t kind = below(10);
-    if (kind < 5) {  // another value where a number was, which keeps the syntax whole
-      const size_t start = text.find_first_of("0123456789", place);
-      if (start != std::string::npos)
-        text.replace(start, text.find_first_not_of("0123456789._", start) - start, pick(kValues));
-    } else if (kind == 5) {
-      text.insert(place, pick(kMarks));
-    } else if (kind == 6) {
-      text.erase(place, below(24));
-    } else if (kind == 7) {
-      text.replace(place, 1, 1, static_cast<char>(bits_()));
-    } else {  // a line less, or one from elsewhere
-      const auto line_at = [](const std::string& from, size_t within) {
-        const size_t start = from.rfind('\n', within) + 1;
-        return std::pair(start, std::min(from.find('\n', start), from.size() - 1) + 1 - start);
-      };
-      const std::string& other = pick(samples_);
-      const auto [start, length] = line_at(text, place);
-      const auto [other_start, other_length] = line_at(other, below(other.size()));
-      kind == 8 ? text.erase(start, length) : text.insert(start, other, other_start, other_length);
-    }
-  }
-
-  std::vector<std::string> samples_;
-  size_t originals_ = samples_.size();
-  std::mt19937 bits_;
-};
 
 /// `read` returns whether it accepted the text. Anything that it throws fails the test.
 void fuzz(const std::vector<std::string>& samples, const std::function<bool(const std::string&)>& read) {
@@ -108,14 +30,20 @@ void fuzz(const std::vector<std::string>& samples, const std::function<bool(cons
   Mutator mutator(samples, seed);
   int64_t accepted = 0;
   int64_t rounds = 0;
+  std::pair<double, std::string> slowest;
   for (; rounds < kSeededRounds || !end.passed(); ++rounds) {
     const std::string text = mutator.next();
     bool taken = false;
+    const auto start = Deadline::Clock::now();
     ASSERT_NO_THROW(taken = read(text)) << testing::PrintToString(text);
+    slowest = std::max(slowest, {Seconds(Deadline::Clock::now() - start).count(), text});
     if (taken) mutator.keep(text);
     accepted += taken ? 1 : 0;
   }
-  if (seconds != nullptr) fmt::print(stderr, "{} inputs, {} accepted\n", rounds, accepted);
+  if (seconds != nullptr) {
+    fmt::print(stderr, "{} inputs, {} accepted; the slowest took {:.2f} s:\n{}\n", rounds, accepted, slowest.first,
+               testing::PrintToString(slowest.second));
+  }
   EXPECT_GT(accepted, 0);
   EXPECT_LT(accepted, rounds);
 }
@@ -152,7 +80,17 @@ capture:
     - {steps: 60, key: {tokens: 512, ws_short: 32, ws_long: 128}}
 timeouts: {heartbeat: 60s, compile: 1h30m}
 )";
-  fuzz({sample}, [&](const std::string& text) { return plans(folder.write("job.yaml", text)); });
+  const std::string others = R"(cache:
+  folders: {A_CACHE: {path: /a, entry_depth: 1}, B_CACHE: auto}
+gemm: {shapes: [{kind: NORMAL, n: 8192, k: 1536}], target: h100, chunked_prefill_size: 2048, jobs: 2}
+health: {max_latency: 50us, slow_factor: 2}
+job: {tape_budget: 1GiB, gradient_tolerance: 0.1, calls: 3, overlay: ["~/a", $UID]}
+)";
+  const std::string as_json =
+      R"({"parallel": {"pp": 2, "order": ["tp", "pp", "dp"]}, "batch": {"seq_len": 64, "steps": 9}})";
+  fuzz({sample, others, as_json}, [&](const std::string& text) {
+    return plans(folder.write(text.starts_with('{') && text.size() % 2 == 0 ? "job.json" : "job.yaml", text));
+  });
 }
 
 TEST(Readers, ModelConfig) {
