@@ -70,10 +70,15 @@ def run_preheat(
     return folder / "run"
 
 
-def interleaved(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each case. They take turns, so that a change in the machine's load falls on all alike."""
+def take_turns(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each case's results. They take turns, so that a change in the machine's load falls on all alike."""
     samples: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(rounds):
         for name, case in cases.items():
             samples[name].append(case())
-    return {name: statistics.median(values) for name, values in samples.items()}
+    return samples
+
+
+def interleaved(cases: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The median of each case, as they take turns."""
+    return {name: statistics.median(values) for name, values in take_turns(cases, rounds).items()}

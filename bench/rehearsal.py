@@ -4,16 +4,17 @@ import json
 import os
 import re
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from measure import SOURCE, Report, interleaved, run_checked, seconds
+from measure import SOURCE, Report, run_checked, seconds, take_turns
 
 JOB = ["train.py", "--pp", "2", "--blocks", "4"]
 TINY_JOB = ["train.py", "--pp", "2", "--blocks", "1"]
-ROUNDS = int(os.environ.get("PREHEAT_BENCH_ROUNDS", "1"))
+ROUNDS = int(os.environ.get("PREHEAT_BENCH_ROUNDS", "3"))
 
 # PyTorch's own way to carry caches to a new node. The first start saves each rank's, and later ones load them.
 WITH_ARTIFACTS = """
@@ -122,16 +123,18 @@ def run(report: Report) -> None:
             "cold job": lambda: trial.cold_job(job),
             "job with load_cache_artifacts": trial.job_with_artifacts,
             "prelude, nothing cached": lambda: trial.cold_prelude(job),
+            "its record pass": lambda: trial.passes["record"],
+            "its replay pass": lambda: trial.passes["replay"],
+            "its prove pass": lambda: trial.passes["prove"],
             "its three passes": lambda: sum(trial.passes.values()),
             "job start after it": lambda: trial.warm_job(job),
             "prelude, store warm and disk empty": lambda: trial.warm_prelude(job),
             "job start after that": lambda: trial.warm_job(job),
         }
-        times = interleaved(cases, ROUNDS)
-    for name, value in times.items():
-        report.figure(name, value, "s")
-    for name, value in trial.passes.items():
-        report.figure(f"{name} pass", value, "s")
+        samples = take_turns(cases, ROUNDS)
+    times = {name: statistics.median(values) for name, values in samples.items()}
+    for name, values in samples.items():
+        report.figure(name, times[name], f"s ({min(values):.1f} to {max(values):.1f})")
     cold = times["cold job"]
     report.at_most("the three passes / cold job", times["its three passes"] / cold, 0.8)
     report.figure(
