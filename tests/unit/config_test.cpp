@@ -1,6 +1,7 @@
 #include "preheat/config/config.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "support/scratch_folder.hpp"
 #include "support/usage_error.hpp"
@@ -113,6 +114,7 @@ TEST(Config, LimitsSizeNestingAndAliases) {
   expect_refusal("job: " + std::string(100, '[') + std::string(100, ']'), "nested more than 32 levels");
   expect_refusal("job: " + std::string(3000, '['), "nested more than 32 levels");
   expect_refusal("job: &self [*self]", "nested more than 32 levels");
+  expect_refusal(fmt::format("[{}]", fmt::join(std::vector(110'000, 0), ",")), "more than 100000 values");
   std::string bomb = "a0: &a0 [x, x]\n";
   for (int i = 1; i < 30; ++i) bomb += fmt::format("a{0}: &a{0} [*a{1}, *a{1}]\n", i, i - 1);
   expect_refusal(bomb, "with its aliases expanded");

@@ -28,13 +28,14 @@ Setting member_of(const Setting& parent, const std::string& key) {
           .folder = parent.folder};
 }
 
-/// YAML::LoadAll never returns from a comma outside all brackets: it finds one empty document after another there.
-class StrayCommaGuard : public YAML::EventHandler {
+/// A reading that builds nothing, and stops at what YAML::LoadAll would take too long over: too many values, or a comma
+/// outside all brackets, where it finds one empty document after another for ever.
+class FirstReading : public YAML::EventHandler {
  public:
   static void check(const std::string& text) {
     std::istringstream stream(text);
     YAML::Parser parser(stream);
-    for (StrayCommaGuard guard; parser.HandleNextDocument(guard);) {
+    for (FirstReading reading; parser.HandleNextDocument(reading);) {
     }
   }
 
@@ -44,7 +45,9 @@ class StrayCommaGuard : public YAML::EventHandler {
   void OnDocumentEnd() override {}
   void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
   void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
-  void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t, const std::string&) override {}
+  void OnScalar(const YAML::Mark& mark, const std::string&, YAML::anchor_t, const std::string&) override {
+    if (++values_ > kMaxValues) throw YAML::ParserException(mark, fmt::format("more than {} values", kMaxValues));
+  }
   void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
   void OnSequenceEnd() override {}
   void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
@@ -52,6 +55,7 @@ class StrayCommaGuard : public YAML::EventHandler {
 
  private:
   int last_start_ = -1;
+  size_t values_ = 0;
 };
 
 class TreeBuilder {
@@ -63,7 +67,7 @@ class TreeBuilder {
     const std::string text = is_json ? as_strict_json(with_line_feeds(written)) : with_line_feeds(written);
     reject(find_no_break_space(text));
     try {
-      StrayCommaGuard::check(text);
+      FirstReading::check(text);
       std::vector<YAML::Node> documents = YAML::LoadAll(text);
       std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
       if (documents.size() > 1) {
