@@ -153,6 +153,7 @@ int trim(const Options& options) {
 
 void add_cache_command(CLI::App& app, int& exit_code) {
   CLI::App* cache = app.add_subcommand("cache", "Look after the store; safe while jobs use it");
+  cache->footer("Examples:\n  preheat cache list\n  preheat cache trim --store /shared/preheat --max-size 20GB");
   cache->require_subcommand(1);
   const auto options = std::make_shared<Options>();
   const auto add = [&](const std::string& name, const std::string& description, int (*work)(const Options&)) {

@@ -21,6 +21,9 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", [] {
     return fmt::format("preheat {}\n{}\n{}" PREHEAT_BUILT_WITH, version(), mpi_version(), store_library_versions());
   });
+  app.footer(
+      "Examples:\n  mpirun -n 4 preheat run --out run -- python train.py\n  preheat report run && source run/env.sh && "
+      "torchrun --nproc-per-node 4 train.py\n  srun --mpi=pmix preheat check");
   app.require_subcommand(1);
   int exit_code = kExitPassed;
   RunCommands runs(app);

@@ -1,7 +1,6 @@
 """Each check of the health phase fails on the host that has the fault, and on no other. Also how a run ends."""
 
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -12,7 +11,7 @@ import pytest
 
 from support.faults import ENDLESS, expect_verdict, is_running, mounted, wait_for_collectives
 from support.hosts import Hosts
-from support.workspace import SOURCE, wait_until
+from support.workspace import wait_until
 
 THREE_NODES = ["n1", "n2", "n3"]
 
@@ -175,15 +174,6 @@ def test_hup_and_usr1_end_a_run_as_term_does(workspace, number):
         launcher.kill()
         launcher.wait()
     expect_verdict(workspace, 3, {}, f"by {number.name} to rank 1")
-
-
-def test_the_page_of_failures_quotes_the_products_own_words():
-    files = [path for path in (SOURCE / "lib").rglob("*") if path.suffix in (".cpp", ".hpp", ".py")]
-    source = re.sub(r'"\s*\n\s*"', "", "".join(path.read_text() for path in files))  # joins wrapped literals
-    rows = re.findall(r"^\|(.*)\|.*\|$", (SOURCE / "docs/failures.md").read_text(), re.M)
-    quotes = [quote for row in rows for quote in re.findall(r"`(.*?)`", row)]
-    assert quotes
-    assert [quote for quote in quotes if quote not in source] == []
 
 
 @pytest.mark.slow

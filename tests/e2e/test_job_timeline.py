@@ -45,7 +45,8 @@ def test_a_restarted_dispatcher_loads_every_piece(workspace, observer, pytorch):
     job.assert_warm()
     assert job.hits == 2
     assert len(outputs(job.output)) == 4
-    assert outputs(job.output) == outputs((workspace.out / "ranks/0/replay.log").read_text())
+    for name in ("replay", "prove"):
+        assert outputs(job.output) == outputs((workspace.out / f"ranks/0/{name}.log").read_text())
 
 
 def test_a_bypass_and_a_failed_compile_are_on_record_and_fail_the_proof(workspace):

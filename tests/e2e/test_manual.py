@@ -33,3 +33,18 @@ def test_every_link_has_a_target(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_page_of_failures_quotes_the_products_own_words():
+    files = [path for path in (SOURCE / "lib").rglob("*") if path.suffix in (".cpp", ".hpp", ".py")]
+    source = re.sub(r'"\s*\n\s*"', "", "".join(path.read_text() for path in files))  # joins wrapped literals
+    rows = re.findall(r"^\|(.*)\|.*\|$", (SOURCE / "docs/failures.md").read_text(), re.M)
+    quotes = [quote for row in rows for quote in re.findall(r"`(.*?)`", row)]
+    assert quotes
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+@pytest.mark.parametrize("command", ["", "run", "verify", "check", "gemm", "plan", "report", "explain", "cache"])
+def test_each_help_has_an_example(workspace, command):
+    text = workspace.run(["preheat", *command.split(), "--help"]).expect(0).stdout
+    assert f"preheat {command}" in text.partition("Example")[2]
