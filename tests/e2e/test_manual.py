@@ -1,4 +1,4 @@
-"""The README's commands work as they are written, and the manual's links lead somewhere."""
+"""The manual is true: its commands work as written, its links lead somewhere, and it quotes the product rightly."""
 
 import re
 import shlex
@@ -48,3 +48,12 @@ def test_the_page_of_failures_quotes_the_products_own_words():
 def test_each_help_has_an_example(workspace, command):
     text = workspace.run(["preheat", *command.split(), "--help"]).expect(0).stdout
     assert f"preheat {command}" in text.partition("Example")[2]
+
+
+def test_a_folder_includes_only_those_above_it():
+    order = re.findall(r"^\| `(\w+)/` \|", (SOURCE / "docs/architecture.md").read_text(), re.M)
+    library = SOURCE / "lib/preheat"
+    assert sorted(order) == sorted(path.name for path in library.iterdir() if path.is_dir())
+    for place, folder in enumerate(order):
+        for file in (library / folder).rglob("*.?pp"):
+            assert set(re.findall(r'#include "preheat/(\w+)/', file.read_text())) <= set(order[: place + 1]), file

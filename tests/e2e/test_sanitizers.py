@@ -9,12 +9,15 @@ from support.workspace import SOURCE
 
 pytestmark = pytest.mark.slow
 
+# Open MPI is not instrumented, so its own locks and atomics cannot be seen.
+TSAN = {"TSAN_OPTIONS": "ignore_noninstrumented_modules=1 report_mutex_bugs=0 detect_deadlocks=0"}
+MPIRUN = ["setarch", "--addr-no-randomize", "mpirun", "-n", 2]
 
-def sanitized(sanitizers, *targets):
+
+def sanitized(sanitizers, *targets, cuda="OFF"):
     folder = BUILD.with_name(f"{BUILD.name}-{sanitizers.replace(',', '-')}")
-    call(
-        "cmake", "-S", SOURCE, "-B", folder, *build_options(), "-DPREHEAT_TORCH=OFF", f"-DPREHEAT_SANITIZE={sanitizers}"
-    )
+    options = ["-DPREHEAT_TORCH=OFF", f"-DPREHEAT_CUDA={cuda}", f"-DPREHEAT_SANITIZE={sanitizers}"]
+    call("cmake", "-S", SOURCE, "-B", folder, *build_options(), *options)
     call("cmake", "--build", folder, "--parallel", os.cpu_count(), "--target", *targets)
     return folder
 
@@ -23,12 +26,25 @@ def test_the_unit_tests_under_asan_and_ubsan():
     call(sanitized("address,undefined", "unit_tests") / "tests/unit_tests", "--gtest_brief=1")
 
 
-def test_the_watch_thread_under_tsan(workspace):
+@pytest.mark.parametrize(
+    ("code", "command", "settings"),
+    [
+        (0, [], {}),
+        (1, ["sh", "-c", "sleep 1; exit $RANK"], {}),
+        (3, ["sleep", "60"], {"timeouts.compile": 3}),
+        (3, [], {"health.iterations": 100_000, "timeouts.health": 3}),
+    ],
+    ids=["passes", "the job fails", "the job overruns", "a phase overruns"],
+)
+def test_the_watch_thread_under_tsan(workspace, code, command, settings):
     program = sanitized("thread", "preheat_cli") / "bin/preheat"
-    # Open MPI is not instrumented, so its own locks and atomics cannot be seen.
-    options = {"TSAN_OPTIONS": "ignore_noninstrumented_modules=1 report_mutex_bugs=0 detect_deadlocks=0"}
-    for code, command in [(0, []), (1, ["sh", "-c", "sleep 1; exit $RANK"])]:
-        words = workspace.preheat("run", settings={"cache.store": workspace.store}, command=command)[1:]
-        result = workspace.run(["setarch", "--addr-no-randomize", "mpirun", "-n", 2, program, *words], env=options)
-        assert "ThreadSanitizer" not in result.output, result.output
-        workspace.gate().expect(code)
+    words = workspace.preheat("run", settings={"cache.store": workspace.store, **settings}, command=command)[1:]
+    result = workspace.run([*MPIRUN, program, *words], env=TSAN)
+    assert "ThreadSanitizer" not in result.output, result.output
+    workspace.gate().expect(code)
+
+
+@pytest.mark.cuda_env
+def test_the_threads_that_end_communicators_under_tsan(workspace):
+    program = sanitized("thread", "nccl_tests", cuda="ON") / "tests/nccl_tests"
+    workspace.run([*MPIRUN, program, "--gtest_brief=1"], env=TSAN).expect(0)
