@@ -11,7 +11,6 @@ from support.workspace import SOURCE
 PAGES = [SOURCE / "README.md", *sorted((SOURCE / "docs").glob("*.md"))]
 
 
-@pytest.mark.slow
 def test_the_readmes_first_commands(workspace):
     write_tiny_job(workspace, each_step="print('step', step)")
     (workspace.folder / "tiny.py").rename(workspace.folder / "train.py")

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 # Open MPI is not instrumented, so its own locks and atomics cannot be seen.
 TSAN = {"TSAN_OPTIONS": "ignore_noninstrumented_modules=1 report_mutex_bugs=0 detect_deadlocks=0"}
+TSAN["PMIX_MCA_gds"] = "hash"  # its shared memory wants an address that TSan has taken
 MPIRUN = ["setarch", "--addr-no-randomize", "mpirun", "-n", 2]
 
 
