@@ -27,7 +27,7 @@ int main(int argc, char** argv) {
   app.require_subcommand(1);
   int exit_code = kExitPassed;
   RunCommands runs(app);
-  add_plan_command(app, exit_code);
+  add_plan_command(app, command, exit_code);
   add_report_command(app, exit_code);
   add_explain_command(app, exit_code);
   add_cache_command(app, exit_code);

@@ -28,6 +28,12 @@ def test_every_shipped_config_loads(workspace, config):
     assert "phases: setup" in workspace.run(["preheat", "plan", config], env=hub).expect(0).stdout
 
 
+def test_plan_takes_the_jobs_command(workspace):
+    assert "compile" not in workspace.run(["preheat", "plan"]).expect(0).stdout
+    assert "compile" in workspace.run(["preheat", "plan", "--", "python", "train.py"]).expect(0).stdout
+    workspace.run(["preheat", "plan", "--", "torchrun", "train.py"]).expect(2)
+
+
 def test_the_report_has_the_contracts_members(workspace):
     layout = {"parallel": {"pp": 2, "tp": 2, "order": "pp-tp", "virtual_stages": 2}}
     workspace.launch(4, "run", *SETUP, settings=layout).expect(0)
