@@ -62,10 +62,35 @@ TEST(Config, JsonMayHaveCommentsAndTrailingCommas) {
   EXPECT_THAT([&] { from("```json\n{}\n```"); }, Refuses("job.json:1: this line is a Markdown fence"));
 }
 
-TEST(Config, AStoreThatIsSwitchedOffIsNoFolder) {
-  for (const std::string word : {"none", "False", "off", "no"}) {
+TEST(Config, TextMayBeUtf16OrHaveJsonsEscapes) {
+  for (const bool big_endian : {false, true}) {
+    std::string bytes;
+    for (const char16_t unit : std::u16string(u"\uFEFFjob:\r\n  command: [zo\u00EB, \U0001F600]\r\n")) {
+      bytes += {static_cast<char>(big_endian ? unit >> 8 : unit), static_cast<char>(big_endian ? unit : unit >> 8)};
+    }
+    EXPECT_THAT(config_from(bytes).job.command, ElementsAre("zoë", "😀"));
+  }
+  const Setting dumped = Setting::parse(R"({"job": {"command": ["zo\u00eb", "\ud83d\ude00\n"]}})", "job.json", "/");
+  EXPECT_THAT(read_config(dumped).job.command, ElementsAre("zoë", "😀\n"));
+}
+
+TEST(Config, ASwitchIsNoFolder) {
+  for (const std::string word : {"none", "False", "off", "0"}) {
     EXPECT_FALSE(config_from("cache: {store: " + word + "}").cache.store) << word;
   }
+  const CacheConfig usual = config_from("").cache;
+  EXPECT_EQ(config_from("cache: {store: true}").cache.store, usual.store);
+  EXPECT_EQ(config_from("cache: {local: auto, store: auto}").cache.local, usual.local);
+}
+
+TEST(Config, UnitsAndTargetsMayHaveAnyLetterCase) {
+  const Config config = config_from(
+      "health: {min_bandwidth: 10gb/S, max_latency: 50US}\n"
+      "gemm: {target: 'SM_90:114', shapes: [{kind: Normal, n: 128, k: 128}], fallback: {use: Off}}");
+  EXPECT_EQ(config.health.min_bandwidth.at("tp"), 10e9);
+  EXPECT_DOUBLE_EQ(config.health.max_latency.at("tp"), 50e-6);
+  EXPECT_EQ(config.gemm->target->sms, 114);
+  expect_refusal("health: {min_bandwidth: 100Gb/s}", "is in bits");
 }
 
 TEST(Config, PathsAreRelativeToTheConfigAndExpanded) {
@@ -81,6 +106,9 @@ TEST(Config, PathsAreRelativeToTheConfigAndExpanded) {
 TEST(Config, ACommandsWordsStayAsWritten) {
   EXPECT_THAT(config_from("job: {command: [python, --lr, 1e-3, 010, $HOME, 'a b', no]}").job.command,
               ElementsAre("python", "--lr", "1e-3", "010", "$HOME", "a b", "no"));
+  EXPECT_THAT(
+      config_from("job:\n  command:\n  - &a cat - x\n  - wrapped by\n    a dumper\n  - |\n    a\n    - b").job.command,
+      ElementsAre("cat - x", "wrapped by a dumper", "a\n- b"));
 }
 
 TEST(Config, AMistakeGetsItsLineAndCause) {
@@ -100,6 +128,9 @@ TEST(Config, AMistakeGetsItsLineAndCause) {
   expect_refusal("job: {steps: 1\n", "not valid YAML");
   expect_refusal("device: cpu\n---\ndevice: cuda", "job.yaml:3: a second YAML document");
   expect_refusal("{device: cpu}\n,", "job.yaml:2: not valid YAML: a stray comma");
+  expect_refusal("cache:\n  store: \"/tmp/st\nparallel: {pp: 2}\n", "job.yaml:2: not valid YAML: a quote on this line");
+  expect_refusal("job:\n  command:\n  - 'python\n", "is never closed");
+  expect_refusal("job:\n  command:\n  - t.py\n    - --pp\n", "job.yaml:3: not valid YAML: a later line's -");
   expect_refusal(",", "job.yaml:1: not valid YAML: a stray comma");
   expect_refusal("```yaml\ndevice: cpu\n```", "job.yaml:1: this line is a Markdown fence");
   expect_refusal(

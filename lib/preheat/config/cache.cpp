@@ -77,11 +77,12 @@ void add_folder(CacheConfig& config, const Setting& item, ListedFolder folder) {
 CacheConfig read_cache(const Setting& section) {
   section.allow_keys({"local", "store", "folders", "allow_other_writers"});
   const Setting* local = section.find("local");
-  CacheConfig config{
-      .local = (local != nullptr ? *local : argument_setting("cache.local", "/tmp/preheat-$UID")).file_path()};
-  if (const Setting* store = section.find("store"); store == nullptr) {
+  const bool own_local = local != nullptr && !local->is("auto");
+  CacheConfig config{.local = (own_local ? *local : argument_setting("cache.local", "/tmp/preheat-$UID")).file_path()};
+  if (const Setting* store = section.find("store");
+      store == nullptr || store->is("auto") || store->as_switch() == true) {
     config.store = default_store();
-  } else if (!store->is("none") && !store->is("false") && !store->is("off") && !store->is("no")) {
+  } else if (!store->is("none") && !store->as_switch()) {
     config.store = store->file_path();
   }
   if (config.store == config.local) section.fail("has the same folder for local and store; give each its own");

@@ -7,7 +7,7 @@
 
 #include "preheat/config/encoding.hpp"
 #include "preheat/config/hub_config.hpp"
-#include "preheat/config/switch_word.hpp"
+#include "preheat/config/words.hpp"
 
 namespace preheat {
 namespace {
@@ -21,8 +21,7 @@ std::vector<std::string> words_of(const Setting& list) {
 }
 
 FallbackUse read_fallback_use(const Setting& value) {
-  if (value.is("true")) return FallbackUse::always;
-  if (value.is("false")) return FallbackUse::never;
+  if (const std::optional<bool> on = value.as_switch()) return *on ? FallbackUse::always : FallbackUse::never;
   constexpr std::array<std::string_view, 4> kNames = {"auto", "always", "only", "never"};
   return static_cast<FallbackUse>(value.choice(kNames));
 }

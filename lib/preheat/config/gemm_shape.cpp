@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "preheat/config/encoding.hpp"
+#include "preheat/config/words.hpp"
 
 namespace preheat {
 namespace {
@@ -56,7 +57,7 @@ GpuTarget read_gpu_target(const Setting& target) {
       target.fail("has a memory size of 2 GiB or more");
     return gpu;
   }
-  const std::string& text = target.text();
+  const std::string text = lowered(target.text());
   if (!text.starts_with("sm_")) return kGpus.at(target.choice(kGpuNames));
   const size_t colon = text.find(':');
   if (colon == std::string::npos) target.fail(fmt::format("is {0}, but needs the SM count too: {0}:132", text));

@@ -2,18 +2,22 @@
 
 #include "preheat/config/encoding.hpp"
 #include "preheat/config/parallel.hpp"
+#include "preheat/config/words.hpp"
 
 namespace preheat {
 namespace {
 
 double read_rate(const Setting& value) {
   Setting size = value;
-  if (size.scalar.ends_with("/s")) size.scalar.resize(size.scalar.size() - 2);
+  if (lowered(size.scalar).ends_with("/s")) size.scalar.resize(size.scalar.size() - 2);
+  for (const std::string_view bits : {"Kb", "Mb", "Gb", "Tb"}) {
+    if (size.scalar.ends_with(bits)) value.fail("is in bits, but must be in bytes; 100Gb/s is 12.5GB/s");
+  }
   return static_cast<double>(size.bytes());
 }
 
 double read_latency(const Setting& value) {
-  if (!value.text().ends_with("us")) return value.duration().count();
+  if (!lowered(value.text()).ends_with("us")) return value.duration().count();
   Setting microseconds = value;
   microseconds.scalar.resize(microseconds.scalar.size() - 2);
   return microseconds.number(1) / 1e6;

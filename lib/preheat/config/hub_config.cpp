@@ -20,7 +20,7 @@ const nlohmann::json* member(const nlohmann::json& object, std::string_view key)
 }  // namespace
 
 HubConfig::HubConfig(Setting source) : source_(std::move(source)), file_(read_model_file(source_)) {
-  const std::string json = as_strict_json(file_.content);
+  const std::string json = as_strict_json(as_plain_text(file_.content));
   if (nests_too_deeply(json)) fail(fmt::format("which is nested more than {} levels deep", kMaxConfigDepth));
   try {
     document_ = nlohmann::json::parse(json);

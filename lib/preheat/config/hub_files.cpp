@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "preheat/config/hub_download.hpp"
-#include "preheat/config/switch_word.hpp"
+#include "preheat/config/words.hpp"
 #include "preheat/files/files.hpp"
 
 namespace preheat {

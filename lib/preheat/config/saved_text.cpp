@@ -1,13 +1,39 @@
 #include "preheat/config/saved_text.hpp"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <array>
+#include <cstdint>
+#include <filesystem>
 
 namespace preheat {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
+
+/// The bytes as they are if they are not valid, for the parser to refuse.
+std::string from_utf16(std::string_view bytes) {
+  const size_t high = bytes[0] == '\xFF' ? 1 : 0;
+  std::u16string units;
+  for (size_t i = 0; i + 1 < bytes.size(); i += 2) {
+    units +=
+        static_cast<char16_t>(static_cast<uint8_t>(bytes[i + high]) << 8 | static_cast<uint8_t>(bytes[i + 1 - high]));
+  }
+  try {
+    return std::filesystem::path(units).string();  // the standard's only conversion that is not deprecated
+  } catch (const std::filesystem::filesystem_error&) {
+    return std::string(bytes);
+  }
+}
+
+std::string without_surrogates(std::string_view json_string) {
+  if (json_string.find("\\ud") == std::string_view::npos && json_string.find("\\uD") == std::string_view::npos)
+    return std::string(json_string);
+  const auto value = nlohmann::json::parse(json_string, nullptr, false);
+  return value.is_discarded() ? std::string(json_string) : value.dump();
+}
 
 /// The length of the JSON string that the text starts with.
 size_t string_length(std::string_view text) {
@@ -32,7 +58,6 @@ size_t bare_word_length(std::string_view text) {
 /// `cause_in` gives an empty string for a line that is in order.
 template <class Check>
 std::optional<TextMistake> first_mistake(std::string_view text, Check cause_in) {
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   for (int line = 1; !text.empty(); ++line) {
     const size_t end = std::min(text.find('\n'), text.size() - 1) + 1;
     if (std::string cause = cause_in(text.substr(0, end)); !cause.empty()) return TextMistake{line, std::move(cause)};
@@ -43,6 +68,16 @@ std::optional<TextMistake> first_mistake(std::string_view text, Check cause_in) 
 
 }  // namespace
 
+std::string as_plain_text(std::string_view bytes) {
+  std::string text =
+      bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF") ? from_utf16(bytes) : std::string(bytes);
+  if (text.starts_with(kByteOrderMark)) text.erase(0, kByteOrderMark.size());
+  for (size_t i = 0; (i = text.find('\r', i)) != std::string::npos; ++i) {
+    if (text[i + 1] != '\n') text[i] = '\n';
+  }
+  return text;
+}
+
 std::string as_strict_json(std::string_view text) {
   std::string json;
   json.reserve(text.size());
@@ -50,7 +85,7 @@ std::string as_strict_json(std::string_view text) {
     size_t used = 0;
     if (text[0] == '"') {
       used = string_length(text);
-      json += text.substr(0, used);
+      json += without_surrogates(text.substr(0, used));
     } else if (used = comment_length(text); used > 0) {
       json.append(1, ' ').append(std::ranges::count(text.substr(0, used), '\n'), '\n');
     } else if (used = bare_word_length(text); used > 0) {
@@ -76,16 +111,6 @@ bool nests_too_deeply(std::string_view json) {
     if (json[0] == '}' || json[0] == ']') --depth;
   }
   return false;
-}
-
-std::string with_line_feeds(std::string_view text) {
-  std::string result(text);
-  // In UTF-16, which yaml-cpp reads too, a NUL stands between a carriage return and its line feed.
-  if (text.find('\0') != std::string_view::npos) return result;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\r' && !text.substr(i).starts_with("\r\n")) result[i] = '\n';
-  }
-  return result;
 }
 
 std::optional<TextMistake> find_no_break_space(std::string_view yaml) {

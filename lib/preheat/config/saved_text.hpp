@@ -15,13 +15,16 @@ struct TextMistake {
   std::string cause;
 };
 
-/// Without comments and trailing commas, and with Python's bare NaN and Infinity in quotes.
+/// UTF-8 with no byte-order mark, and with a line feed for each carriage return that stands alone. The functions below
+/// take that.
+std::string as_plain_text(std::string_view bytes);
+
+/// Without comments, trailing commas and the escaped surrogate pairs that YAML lacks, and with Python's bare NaN and
+/// Infinity in quotes.
 std::string as_strict_json(std::string_view text);
 /// Of strict JSON.
 bool nests_too_deeply(std::string_view json);
 
-/// With a line feed for each carriage return that stands alone, which yaml-cpp does not take for the end of a line.
-std::string with_line_feeds(std::string_view text);
 /// A no-break space where YAML needs a plain one. It could parse, and mean something else than it seems to.
 std::optional<TextMistake> find_no_break_space(std::string_view yaml);
 /// For text that does not parse: a cause that yaml-cpp's own message would not mention.

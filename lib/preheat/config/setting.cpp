@@ -13,16 +13,12 @@
 #include <optional>
 
 #include "preheat/config/error.hpp"
+#include "preheat/config/words.hpp"
 
 namespace preheat {
 namespace {
 
 using Units = std::map<std::string, double, std::less<>>;
-
-std::string lowered(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
 
 std::string without_separators(std::string text) {
   std::erase(text, '_');
@@ -180,9 +176,14 @@ double Setting::number(double min) const {
   return *value;
 }
 
-bool Setting::boolean() const {
+std::optional<bool> Setting::as_switch() const {
   if (is("true") || is("yes") || is("on") || is("1")) return true;
   if (is("false") || is("no") || is("off") || is("0")) return false;
+  return std::nullopt;
+}
+
+bool Setting::boolean() const {
+  if (const std::optional<bool> on = as_switch()) return *on;
   fail(fmt::format("is '{}', but must be true or false", text()));
 }
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <limits>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -45,6 +46,8 @@ class Setting {
   int64_t integer(int64_t min, int64_t max = std::numeric_limits<int64_t>::max()) const;
   double number(double min) const;
   bool boolean() const;
+  /// The same, but nothing for another value.
+  std::optional<bool> as_switch() const;
   const std::string& text() const;
   /// Accepts 90, 90s, 250ms, 10m, 1h30m and 2d. It must be above zero.
   Seconds duration() const;

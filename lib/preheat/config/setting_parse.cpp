@@ -1,16 +1,14 @@
 // Builds a tree of Settings from YAML text and from --set overrides.
 #include <fmt/format.h>
 #include <yaml-cpp/depthguard.h>
-#include <yaml-cpp/eventhandler.h>
-#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <set>
-#include <sstream>
 
 #include "preheat/config/error.hpp"
 #include "preheat/config/saved_text.hpp"
 #include "preheat/config/setting.hpp"
+#include "preheat/config/yaml_documents.hpp"
 #include "preheat/files/files.hpp"
 
 namespace preheat {
@@ -28,47 +26,16 @@ Setting member_of(const Setting& parent, const std::string& key) {
           .folder = parent.folder};
 }
 
-/// A reading that builds nothing, and stops at what YAML::LoadAll would take too long over: too many values, or a comma
-/// outside all brackets, where it finds one empty document after another for ever.
-class FirstReading : public YAML::EventHandler {
- public:
-  static void check(const std::string& text) {
-    std::istringstream stream(text);
-    YAML::Parser parser(stream);
-    for (FirstReading reading; parser.HandleNextDocument(reading);) {
-    }
-  }
-
-  void OnDocumentStart(const YAML::Mark& mark) override {
-    if (std::exchange(last_start_, mark.pos) == mark.pos) throw YAML::ParserException(mark, "a stray comma");
-  }
-  void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
-  void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
-  void OnScalar(const YAML::Mark& mark, const std::string&, YAML::anchor_t, const std::string&) override {
-    if (++values_ > kMaxValues) throw YAML::ParserException(mark, fmt::format("more than {} values", kMaxValues));
-  }
-  void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
-  void OnSequenceEnd() override {}
-  void OnMapStart(const YAML::Mark&, const std::string&, YAML::anchor_t, YAML::EmitterStyle::value) override {}
-  void OnMapEnd() override {}
-
- private:
-  int last_start_ = -1;
-  size_t values_ = 0;
-};
-
 class TreeBuilder {
  public:
   explicit TreeBuilder(std::string source) : source_(std::move(source)) {}
 
   void parse_into(Setting& setting, std::string_view written) {
     const bool is_json = source_.ends_with(".json") || source_.ends_with(".jsonc");
-    const std::string text = is_json ? as_strict_json(with_line_feeds(written)) : with_line_feeds(written);
+    const std::string text = is_json ? as_strict_json(as_plain_text(written)) : as_plain_text(written);
     reject(find_no_break_space(text));
     try {
-      FirstReading::check(text);
-      std::vector<YAML::Node> documents = YAML::LoadAll(text);
+      std::vector<YAML::Node> documents = load_yaml_documents(text, kMaxValues);
       std::erase_if(documents, [](const YAML::Node& document) { return document.IsNull(); });
       if (documents.size() > 1) {
         throw UsageError(fmt::format("{}: a second YAML document starts here; a config is one document",

@@ -5,7 +5,7 @@
 
 #include <thread>
 
-#include "preheat/config/switch_word.hpp"
+#include "preheat/config/words.hpp"
 #include "preheat/files/installation.hpp"
 #include "preheat/gemm/failure.hpp"
 

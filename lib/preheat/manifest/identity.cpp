@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "preheat/cache/digest.hpp"
+#include "preheat/config/words.hpp"
 #include "preheat/report/folding.hpp"
 
 namespace preheat {
@@ -26,13 +27,13 @@ bool has_word(const std::string& name, std::initializer_list<const char*> words)
 }
 
 /// By the words in its name: MASTER_PORT and PBS_JOBID are, but not SLURM_ARRAY_TASK_ID or OFFLOAD_TO_HOST=1.
-bool is_incidental(const std::string& name, std::string value) {
+bool is_incidental(const std::string& name, const std::string& value) {
   static const std::set<std::string> kSwitches = {"0", "1", "true", "false", "yes", "no", "on", "off"};
-  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return starts_with_any(name, {"PREHEAT_", "TORCHELASTIC_"}) ||
          has_word(name, {"_JOB_ID_", "_JOBID_", "_RUN_ID_", "_STEP_ID_", "_STEPID_", "_RESTART_COUNT_", "_NODELIST_",
                          "_NODENAME_", "_NODEFILE_", "_HOSTNAME_", "_START_TIME_", "_END_TIME_"}) ||
-         (has_word(name, {"_HOST_", "_ADDR_", "_IPADDR_", "_PORT_", "_PORTS_", "_PID_"}) && !kSwitches.contains(value));
+         (has_word(name, {"_HOST_", "_ADDR_", "_IPADDR_", "_PORT_", "_PORTS_", "_PID_"}) &&
+          !kSwitches.contains(lowered(value)));
 }
 
 /// What a shell, a login or a scheduler sets afresh each time. It counts only if the job asks for it by name.
