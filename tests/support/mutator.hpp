@@ -20,12 +20,13 @@ class Mutator {
     return text;
   }
 
-  /// Input that was accepted is a start from which to get further.
+  /// Input that was accepted is a start from which to get further. It is forgotten now and then, or all of it would
+  /// wear down to what is always accepted, such as comments.
   void keep(const std::string& text) {
-    constexpr size_t kMostKept = 200;
+    constexpr size_t kMostKept = 500;
     if (text.size() > 2 * samples_.front().size() + 4096 || text.size() < 40) return;
-    (samples_.size() < originals_ + kMostKept ? samples_.emplace_back() : samples_[originals_ + below(kMostKept)]) =
-        text;
+    if (samples_.size() == originals_ + kMostKept) samples_.resize(originals_);
+    samples_.push_back(text);
   }
 
  private:
