@@ -116,6 +116,7 @@ TEST(Config, AMistakeGetsItsLineAndCause) {
   expect_refusal("parallel:\n  pp: 2\n  pp: 4", "job.yaml:3: parallel.pp is given twice");
   expect_refusal("parallel:\n  pp: 2\n\ttp: 2", "job.yaml:3: this line is indented with a tab");
   expect_refusal("parallel:\n\tpp: 2", "job.yaml:2: this line is indented with a tab");
+  expect_refusal("parallel: {dp: atuo}", "parallel.dp is 'atuo', but must be a whole number or auto");
   expect_refusal("parallel: {pp: 1.5}", "parallel.pp is '1.5', but must be a whole number");
   expect_refusal("parallel: {pp: 0}", "must be at least 1");
   expect_refusal("parallel: {pp: 1e30}", "does not fit in 64 bits");

@@ -151,9 +151,7 @@ GemmConfig read_gemm(const Setting& section) {
   if (const Setting* value = section.find("python")) {
     config.python = value->text().find('/') == std::string::npos ? value->text() : value->file_path().string();
   }
-  if (const Setting* value = section.find("jobs"); value != nullptr && !value->is("auto")) {
-    config.jobs = value->integer(1, 1 << 16);
-  }
+  if (const Setting* value = section.find("jobs")) config.jobs = value->integer_or_auto(1, 1 << 16).value_or(0);
   if (const Setting* value = section.find("memory_per_job"))
     config.memory_per_job = std::max<int64_t>(1, value->bytes());
   if (const Setting* value = section.find("share_headers")) config.share_headers = value->boolean();

@@ -39,7 +39,7 @@ ParallelConfig read_parallel(const Setting& section) {
   config.tp = size("tp");
   config.cp = size("cp");
   config.virtual_stages = size("virtual_stages", kMaxVirtualStages);
-  if (const Setting* dp = section.find("dp"); dp != nullptr && !dp->is("auto")) config.dp = size("dp");
+  if (const Setting* dp = section.find("dp")) config.dp = dp->integer_or_auto(1, kMaxAxisSize);
   if (const Setting* order = section.find("order")) config.order = read_order(*order);
   if (const Setting* layers = section.find("layers_per_stage")) {
     for (const Setting& count : layers->items()) config.layers_per_stage.push_back(count.integer(0, kMaxAxisSize));

@@ -169,6 +169,14 @@ int64_t Setting::integer(int64_t min, int64_t max) const {
   return *value;
 }
 
+std::optional<int64_t> Setting::integer_or_auto(int64_t min, int64_t max) const {
+  if (is("auto")) return std::nullopt;
+  if (!parse_whole<double>(without_separators(text()))) {
+    fail(fmt::format("is '{}', but must be a whole number or auto", scalar));
+  }
+  return integer(min, max);
+}
+
 double Setting::number(double min) const {
   const std::optional<double> value = parse_whole<double>(without_separators(text()));
   if (!value || !std::isfinite(*value)) fail(fmt::format("is '{}', but must be a number", scalar));

@@ -44,6 +44,8 @@ class Setting {
 
   /// Accepts 1000, 1_000 and 1e3.
   int64_t integer(int64_t min, int64_t max = std::numeric_limits<int64_t>::max()) const;
+  /// The same, but nothing for `auto`.
+  std::optional<int64_t> integer_or_auto(int64_t min, int64_t max) const;
   double number(double min) const;
   bool boolean() const;
   /// The same, but nothing for another value.
