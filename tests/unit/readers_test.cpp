@@ -1,5 +1,6 @@
 // Feeds each reader damaged copies of good input. It must accept them or refuse them in its own way.
-// PREHEAT_FUZZ_SECONDS makes each test go on for that long, from a new seed, and print its slowest input.
+// PREHEAT_FUZZ_SECONDS makes each test go on for that long, and print its slowest input. It starts from a new
+// seed, or from PREHEAT_FUZZ_SEED.
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
@@ -24,7 +25,8 @@ constexpr int kSeededRounds = 500;
 void fuzz(const std::vector<std::string>& samples, const std::function<bool(const std::string&)>& read) {
   for (const std::string& sample : samples) ASSERT_TRUE(read(sample)) << sample;
   const char* seconds = std::getenv("PREHEAT_FUZZ_SECONDS");
-  const uint32_t seed = seconds != nullptr ? std::random_device()() : 1;
+  uint32_t seed = seconds != nullptr ? std::random_device()() : 1;
+  if (const char* given = std::getenv("PREHEAT_FUZZ_SEED")) seed = std::stoul(given);
   const Deadline end = Deadline::after(Seconds(seconds != nullptr ? std::stod(seconds) : 0));
   if (seconds != nullptr) fmt::print(stderr, "seed {}\n", seed);
   Mutator mutator(samples, seed);
