@@ -39,7 +39,7 @@ def test_tsan_with_these_options_reports_a_race(workspace):
     ("code", "words", "command", "settings"),
     [
         (0, "PASS", [], {}),
-        (1, "exited with status 7", ["sh", "-c", "sleep 1; exit 7"], {}),
+        (1, "exited with status 7", ["sh", "-c", "sleep 1; exit $((RANK * 7))"], {}),
         (3, "in compile", ["sleep", "60"], {"timeouts.compile": 3}),
         (3, "after timeouts.health", [], {"health.iterations": 100_000, "timeouts.health": 3}),
     ],
